@@ -1,0 +1,217 @@
+"""Runs a graph as a series of plans. A plan ends where a shape depends on data, or a node needs the host."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from glinfer._executor.host import on_host, run_on_host
+from glinfer._executor.observations import Observations
+from glinfer._executor.plan import Plan
+from glinfer._frontend.graph import Graph, Node
+from glinfer._plan.lowering import (
+    Lowering,
+    NeedsHostError,
+    RefusedError,
+    bind_node,
+    blaming,
+    body_of,
+    call_body,
+    planning_value,
+)  # fmt: skip
+from glinfer._registry import Registry
+from glinfer.backend import Device
+from glinfer.errors import UnsupportedError
+from glinfer.ir import Tensor, hint
+from glinfer.ir.graph import constant
+from glinfer.ir.known import NeedsRunError
+
+_log = logging.getLogger("glinfer")
+_PLANS_KEPT = 16
+_NOTHING: frozenset[str] = frozenset()
+_READ_BACK_ELEMENTS = 64
+
+
+@dataclass(eq=False)
+class Context:
+    """What all the graphs of one session share."""
+
+    registry: Registry
+    device: Device
+    options: Mapping[str, Any]
+    host_fallback: bool
+    #: The nodes that have run on the host, and why.
+    host_nodes: dict[str, str] = field(default_factory=dict)
+    plans_made: int = 0
+    #: If set, it is told of each plan before it runs, with its symbols and the run's values.
+    watcher: Callable[[Plan, tuple[int, ...], Mapping[str, Any]], None] | None = None
+    _runners: dict[Hashable, Runner] = field(default_factory=dict)
+
+    def runner(self, graph: Graph) -> Runner:
+        """The runner of a subgraph or a function body."""
+        if graph not in self._runners:
+            self._runners[graph] = Runner(graph, self)
+        return self._runners[graph]
+
+    @functools.cached_property
+    def on_numpy(self) -> Context:
+        """Where the nodes that the device refuses are run, by their own lowering."""
+        return Context(self.registry, self.registry.backends["numpy"].open({}), self.options, host_fallback=True)
+
+    def compute_on_host(self, node: Node, inputs: list[Any], *, lowered: bool = True) -> list[Any]:
+        if not lowered or self.device.info.kind == "host":
+            return run_on_host(node, inputs, self.registry, self.options)
+        named = tuple(filter(None, node.outputs))
+        alone = node.memo.setdefault("alone", Graph(onnx.GraphProto(), node.reads, named, {}, (node,)))
+        feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
+        results = iter(self.on_numpy.runner(alone).run(feeds, frozenset(named)))
+        return [on_host(next(results)) if name else None for name in node.outputs]
+
+    def close(self) -> None:
+        for runner in self._runners.values():
+            runner.close()
+        self._runners.clear()
+
+
+@dataclass(frozen=True)
+class _Stage:
+    seen: Observations
+    end: int
+    dead: tuple[str, ...]
+    #: None where the first node runs by itself, for the reason in `obstacle`.
+    plan: Plan | None
+    obstacle: Exception | None
+
+
+@dataclass(frozen=True)
+class _Nested:
+    runner: Runner
+    outer: Mapping[str, Any]
+
+    @property
+    def proto(self) -> onnx.GraphProto:
+        return self.runner.graph.proto
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        graph = self.runner.graph
+        captured = {name: self.outer[name] for name in graph.captures}
+        return self.runner.run(captured | dict(zip(graph.inputs, inputs, strict=True)))
+
+
+class Runner:
+    """A value in a run is an array, a DeviceTensor, a Constant, a list of values, a dict, or None."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph, self._context = graph, context
+        self._stages: dict[int, list[_Stage]] = {}
+        self._histories: dict[int, dict[Hashable, int | None]] = {}
+
+    def run(self, feeds: Mapping[str, Any], to_host: frozenset[str] = _NOTHING) -> list[Any]:
+        """The graph's outputs. Those in `to_host` are read back with their plan, which is the cheapest time."""
+        values = {**self.graph.constants, **feeds}
+        position = 0
+        while position < len(self.graph.nodes):
+            stage, symbols = self._stage_at(position, values)
+            if stage.plan is None:
+                self._run_alone(self.graph.nodes[position], values, stage.obstacle)
+            else:
+                if self._context.watcher is not None:
+                    self._context.watcher(stage.plan, symbols, values)
+                stage.plan.run(values, symbols, to_host)
+            for name in stage.dead:
+                del values[name]
+            position = stage.end
+        return [values[name] for name in self.graph.outputs]
+
+    def close(self) -> None:
+        for stages in self._stages.values():
+            for stage in stages:
+                if stage.plan is not None:
+                    stage.plan.close()
+        self._stages.clear()
+
+    def _stage_at(self, position: int, values: Mapping[str, Any]) -> tuple[_Stage, tuple[int, ...]]:
+        stages = self._stages.setdefault(position, [])
+        for rank, stage in enumerate(stages):
+            symbols = stage.seen.match(values)
+            if symbols is not None:
+                if rank:
+                    stages.insert(0, stages.pop(rank))
+                return stage, symbols
+        stage = self._plan_from(position, values)
+        stages.insert(0, stage)
+        if len(stages) > _PLANS_KEPT and (oldest := stages.pop().plan) is not None:
+            oldest.close()
+        return stage, stage.seen.finish()
+
+    def _plan_from(self, start: int, values: Mapping[str, Any]) -> _Stage:
+        graph, context = self.graph, self._context
+        seen = Observations(values, self._histories.setdefault(start, {}))
+        lowering = Lowering(context.registry, context.device, context.options, context.compute_on_host)
+        traced: dict[str, Any] = {}
+
+        def lookup(name: str) -> Any:
+            if name not in traced:
+                traced[name] = constant(graph.constants[name]) if name in graph.constants else seen.lookup(name)
+            return traced[name]
+
+        end, obstacle = start, None
+        while end < len(graph.nodes) and obstacle is None:
+            try:
+                traced.update(lowering.lower(graph.nodes[end], lookup))
+                end += 1
+            except (NeedsRunError, NeedsHostError) as error:
+                obstacle = type(error)(*error.args)  # a copy, without the frames that hold this run's values
+        plan = None
+        if end > start:
+            made = [name for node in graph.nodes[start:end] for name in node.outputs]
+            results = {name: traced[name] for name in made if graph.last_use.get(name, -1) >= end}
+            wanted_next = [
+                name for node in graph.nodes[end : end + 1] for name in node.reads if _is_small(results.get(name))
+            ]
+            plan = Plan(results, wanted_next, seen, context.registry, context.device)
+            context.plans_made += 1
+            _log.debug("planned nodes %d to %d with %d symbols", start, end - 1, len(seen.guards.symbols))
+        end = max(end, start + 1)
+        read = {name for node in graph.nodes[start:end] for name in node.reads if name in values}
+        dead = tuple(name for name in read if graph.last_use[name] < end and name not in graph.constants)
+        return _Stage(seen, end, dead, plan, obstacle)
+
+    def _run_alone(self, node: Node, values: dict[str, Any], obstacle: Exception | None) -> None:
+        context = self._context
+        inputs = [values[name] if name else None for name in node.inputs]
+
+        def nested(graph: Graph) -> _Nested:
+            return _Nested(context.runner(graph), values)
+
+        with blaming(node):
+            control = context.registry.operator(node.domain, node.op_type, node.opset, "control")
+            if control is not None:
+                results = control._invoke(inputs, *bind_node(node, nested, context.options), _host_value)
+            elif isinstance(obstacle, NeedsRunError) and (body := body_of(node, inputs)) is not None:
+                results = call_body(node, body, inputs, nested(body))
+            else:
+                self._report(node, " ".join(str(obstacle).split()) or "its shapes depend on its data")
+                results = context.compute_on_host(node, on_host(inputs), lowered=isinstance(obstacle, RefusedError))
+            values.update({name: results[position] for position, name in enumerate(node.outputs) if name})
+
+    def _report(self, node: Node, reason: str) -> None:
+        if not self._context.host_fallback:
+            raise UnsupportedError(f"it would run on the host, and host_fallback is False: {reason}")
+        if node.label not in self._context.host_nodes:
+            self._context.host_nodes[node.label] = reason
+            if self._context.device.info.kind != "host":
+                _log.warning("%s runs on the host: %s", node.label, reason)
+
+
+def _host_value(role: str, value: Any) -> Any:
+    return planning_value(role, on_host(value))
+
+
+def _is_small(value: Any) -> bool:
+    return isinstance(value, Tensor) and hint(value.size) <= _READ_BACK_ELEMENTS

@@ -1,0 +1,1 @@
+"""Reads a model into ordered graphs of nodes."""

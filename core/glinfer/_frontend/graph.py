@@ -1,0 +1,138 @@
+"""Graphs of nodes, in an order in which they can run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto
+
+from glinfer._frontend.files import read_constant
+from glinfer.errors import ModelError
+from glinfer.ir import Constant, post_order
+
+
+@dataclass(frozen=True)
+class Imports:
+    """What a graph's nodes are read against."""
+
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    folder: Path | None
+    #: Put before the labels of the nodes, to say which node they are inside.
+    prefix: str = ""
+
+
+@dataclass(eq=False)
+class Node:
+    proto: onnx.NodeProto
+    imports: Imports
+    label: str
+    op_type: str
+    domain: str
+    opset: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    #: Its inputs, and the outer values that its subgraphs use.
+    reads: tuple[str, ...]
+    #: What planning has worked out about it: function bodies, types and runners.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    proto: onnx.GraphProto
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    constants: Mapping[str, Constant]
+    nodes: tuple[Node, ...]
+
+    @functools.cached_property
+    def captures(self) -> tuple[str, ...]:
+        """The values that it takes from the graphs around it."""
+        own = {*self.inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)}
+        return tuple(name for name in self.last_use if name not in own)
+
+    @functools.cached_property
+    def last_use(self) -> dict[str, int]:
+        """The position of the last node that reads each value. For an output it is past the end."""
+        uses = {name: position for position, node in enumerate(self.nodes) for name in node.reads}
+        return uses | dict.fromkeys(self.outputs, len(self.nodes))
+
+    def select(self, outputs: Sequence[str], overridden: Collection[str]) -> Graph:
+        """The part that computes some outputs, with some initializers turned into inputs."""
+        constants = {name: value for name, value in self.constants.items() if name not in overridden}
+        nodes = _ordered(self.nodes, outputs, constants)
+        return replace(
+            self, inputs=(*self.inputs, *overridden), outputs=tuple(outputs), constants=constants, nodes=nodes
+        )
+
+
+def imports_of(model: onnx.ModelProto, folder: Path | None) -> Imports:
+    functions = {(canonical(f.domain), f.name, f.overload): f for f in model.functions}
+    return Imports({canonical(opset.domain): opset.version for opset in model.opset_import}, functions, folder)
+
+
+def canonical(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def read_graph(proto: onnx.GraphProto, imports: Imports) -> Graph:
+    constants = {tensor.name: read_constant(tensor, imports.folder) for tensor in proto.initializer}
+    nodes = []
+    for node in proto.node:
+        if node.op_type == "Constant" and not canonical(node.domain) and [a.name for a in node.attribute] == ["value"]:
+            constants[node.output[0]] = read_constant(node.attribute[0].t, imports.folder)
+        else:
+            nodes.append(read_node(node, imports))
+    inputs = tuple(value.name for value in proto.input if value.name not in constants)
+    outputs = tuple(value.name for value in proto.output)
+    return Graph(proto, inputs, outputs, constants, _ordered(nodes, outputs, constants))
+
+
+def read_node(proto: onnx.NodeProto, imports: Imports) -> Node:
+    domain = canonical(proto.domain)
+    label = f"{imports.prefix}{proto.op_type} {proto.name or next(filter(None, proto.output), '')!r}"
+    if domain not in imports.opsets:
+        raise ModelError(f"{label} is in the domain {domain!r}, which the model does not import")
+    attributes = {attribute.name: _decode(attribute, imports) for attribute in proto.attribute}
+    captures = [name for value in attributes.values() if isinstance(value, Graph) for name in value.captures]
+    inputs, outputs = tuple(proto.input), tuple(proto.output)
+    reads = tuple(dict.fromkeys(filter(None, (*inputs, *captures))))
+    return Node(
+        proto, imports, label, proto.op_type, domain, imports.opsets[domain], inputs, outputs, attributes, reads
+    )
+
+
+def _decode(attribute: AttributeProto, imports: Imports) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRING:
+        return value.decode(errors="replace")
+    if attribute.type == AttributeProto.STRINGS:
+        return tuple(item.decode(errors="replace") for item in value)
+    if attribute.type == AttributeProto.TENSOR:
+        return read_constant(value, imports.folder).read()
+    if attribute.type == AttributeProto.GRAPH:
+        return read_graph(value, imports)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _ordered(nodes: Sequence[Node], outputs: Sequence[str], constants: Collection[str]) -> tuple[Node, ...]:
+    """The nodes that the outputs need. Work on constants waits for its first use, so as to be in the same plan."""
+    producers = {name: node for node in nodes for name in node.outputs if name}
+
+    def sources(node: Node) -> list[Node]:
+        return [producers[name] for name in node.reads if name in producers]
+
+    needed = post_order([producers[name] for name in outputs if name in producers], sources)
+    placed: dict[Node, bool] = {}
+    for node in needed:
+        if any(source not in placed for source in sources(node)):
+            raise ModelError(f"the graph has a cycle through {node.label}")
+        placed[node] = all(name in constants or placed.get(producers.get(name, node)) for name in node.reads)
+    return tuple(post_order([*(node for node in nodes if placed.get(node) is False), *needed], sources))

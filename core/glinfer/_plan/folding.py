@@ -1,0 +1,102 @@
+"""Constant folding. A folded constant is named by how it was made, so that plans share it on the device."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any
+
+from glinfer import dtypes
+from glinfer.ir import Constant, Expr, Map, Tensor, post_order, topological, walk
+from glinfer.ir.interpret import Interpreter
+
+_ALWAYS_FOLDED_BYTES = 4096
+
+
+def fold(root: Tensor) -> Constant:
+    """The constant that a tensor equals. It is computed when it is read."""
+    copies: dict[Tensor, Tensor] = {}
+    keys: dict[Tensor, str] = {}
+    types: dict[Tensor, dtypes.DType] = {}
+    for tensor in topological([root]):
+        source = tensor.source
+        keys[tensor] = source.key if isinstance(source, Constant) else _key(tensor, keys)
+        types[tensor] = _storage_type(tensor, types)
+        copies[tensor] = Tensor(tensor.shape, tensor.dtype, source)
+    definition = copies[root]
+
+    def read() -> dtypes.Array:
+        return Interpreter().evaluate(definition).astype(types[root], copy=False)
+
+    shape = tuple(map(int, root.shape))
+    return Constant(
+        keys[root], shape, types[root], functools.cache(read) if root.size <= _ALWAYS_FOLDED_BYTES else read
+    )
+
+
+class FoldingPolicy:
+    """Folds unless that would make weights larger, as it would quantized ones, or spell out a broadcast."""
+
+    def __init__(self) -> None:
+        self._types: dict[Tensor, dtypes.DType] = {}
+        self._source_bits: dict[Tensor, int] = {}
+        self._widens: dict[Tensor, bool] = {}
+
+    def wants(self, root: Tensor) -> bool:
+        for tensor in post_order([root], lambda x: () if x in self._types else x.source.operands):
+            if tensor not in self._types:
+                self._measure(tensor)
+        bits = self._bits(root)
+        if bits <= max(8 * _ALWAYS_FOLDED_BYTES, 1.1 * self._source_bits[root]) or not isinstance(root.source, Map):
+            return True
+        return root.pinned and not self._widens[root]
+
+    def _measure(self, tensor: Tensor) -> None:
+        operands = tensor.source.operands
+        self._types[tensor] = dtype = _storage_type(tensor, self._types)
+        own = self._bits(tensor)
+        from_data = not isinstance(tensor.source, Map)
+        self._source_bits[tensor] = own if from_data else min(own, sum(self._source_bits[x] for x in operands))
+        widened = (x for x in operands if _width(self._types[x]) < _width(dtype) and 16 * x.size >= tensor.size)
+        self._widens[tensor] = any(True for _ in widened) or any(self._widens[x] for x in operands)
+
+    def _bits(self, tensor: Tensor) -> int:
+        return int(tensor.size) * _width(self._types[tensor])
+
+
+def _width(dtype: dtypes.DType) -> int:
+    if dtypes.is_integer(dtype):
+        low, high = dtypes.integer_range(dtype)
+        return (high - low).bit_length()
+    return 8 * dtype.itemsize
+
+
+def _storage_type(tensor: Tensor, known: dict[Tensor, dtypes.DType]) -> dtypes.DType:
+    """Data that was only moved keeps its narrow type. Arithmetic is kept as wide as it was computed."""
+    source = tensor.source
+    if isinstance(source, Constant):
+        return source.dtype
+    if isinstance(source, Map):
+        ends = [
+            node
+            for node in post_order([source.body], lambda n: n.args[1:] if n.op == "where" else ())
+            if node.op != "where"
+        ]
+        moved = {known[node.value] for node in ends if node.op == "load"}
+        if len(moved) == 1 and all(node.op == "load" or (node.op == "const" and node.value == 0) for node in ends):
+            return moved.pop()
+    return dtypes.compute_type(tensor.dtype)
+
+
+def _key(tensor: Tensor, keys: dict[Tensor, str]) -> str:
+    def text(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return keys[value]
+        if isinstance(value, tuple):
+            return [text(item) for item in value]
+        if isinstance(value, Expr):
+            numbers = {node: n for n, node in enumerate(walk(value))}
+            return [(node.op, node.dtype, text(node.value), [numbers[arg] for arg in node.args]) for node in numbers]
+        return value
+
+    parts = [text(getattr(tensor.source, field.name)) for field in dataclasses.fields(tensor.source)]
+    return hashlib.sha256(repr((type(tensor.source), tensor.shape, tensor.dtype, parts)).encode()).hexdigest()

@@ -1,0 +1,213 @@
+"""Lowers nodes to primitives, through their contracts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from glinfer import dtypes
+from glinfer._frontend import schemas
+from glinfer._frontend.graph import Graph, Node, read_graph
+from glinfer._plan.folding import fold
+from glinfer._registry import Registry
+from glinfer.backend import Device
+from glinfer.contracts import NodeInfo, Subgraph
+from glinfer.errors import GlinferError, ModelError, UnsupportedError
+from glinfer.ir import Constant, Depends, Tensor
+from glinfer.ir.graph import constant, label_new, map_
+from glinfer.ir.known import NeedsRunError, known_array, known_values
+
+#: Gives the value of a name: a Tensor, a list of them (a sequence), or None (an empty optional).
+Lookup = Callable[[str], Any]
+
+
+class NeedsHostError(Exception):
+    """A node cannot be computed on the device. The message says why."""
+
+
+class RefusedError(NeedsHostError):
+    """The node has a lowering, but the device cannot compute it exactly."""
+
+
+@contextlib.contextmanager
+def blaming(node: Node) -> Iterator[None]:
+    """Name the node in whatever goes wrong."""
+    try:
+        yield
+    except GlinferError as error:
+        if not getattr(error, "node", None):
+            error.node = node.label  # type: ignore[attr-defined]
+            error.args = (f"{node.label}: {error}",)
+        raise
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"{node.label} cannot take its inputs and attributes: {error!r}") from error
+
+
+def signature_of(inputs: Sequence[Any]) -> schemas.Signature:
+    return tuple((x.dtype, len(x.shape)) if hasattr(x, "dtype") else None for x in inputs)
+
+
+def body_of(node: Node, inputs: Sequence[Any]) -> Graph | None:
+    key = "body", signature_of(inputs)
+    if key not in node.memo:
+        node.memo[key] = schemas.function_body(node, key[1])
+    body: Graph | None = node.memo[key]
+    return body
+
+
+def call_body(node: Node, body: Graph, inputs: Sequence[Any], call: Callable[..., list[Any]]) -> list[Any]:
+    """Call a function body, which has all of its inputs and only the outputs that the node names."""
+    results = iter(call(*inputs, *[None] * (len(body.inputs) - len(inputs))))
+    return [next(results, None) if name else None for name in node.outputs]
+
+
+def bind_node(
+    node: Node, wrap: Callable[[Graph], Subgraph], options: Mapping[str, Any]
+) -> tuple[dict[str, Any], Callable[[], NodeInfo]]:
+    """The attributes and the NodeInfo for a contract, with graphs made callable by `wrap`."""
+
+    def subgraph(key: Hashable, build: Callable[[], onnx.GraphProto]) -> Subgraph:
+        if ("subgraph", key) not in node.memo:
+            opsets = {**node.imports.opsets, "": 21, "glinfer": 1}
+            node.memo["subgraph", key] = read_graph(
+                build(), replace(node.imports, opsets=opsets, prefix=f"{node.label} > ")
+            )
+        return wrap(node.memo["subgraph", key])
+
+    attributes = {name: wrap(value) if isinstance(value, Graph) else value for name, value in node.attributes.items()}
+    return attributes, lambda: NodeInfo(node.opset, tuple(map(bool, node.outputs)), subgraph, options)
+
+
+def planning_value(role: str, value: Any) -> Any:
+    """An input or an attribute as `T.Known`, `T.Ints` or `T.Int`."""
+    if role == "known":
+        return known_array(value) if isinstance(value, Tensor) else np.asarray(value)
+    items = (known_values(value) if isinstance(value, Tensor) else np.asarray(value)).ravel().tolist()
+    items = [int(item) if isinstance(item, float | bool) else item for item in items]
+    if role == "int" and len(items) != 1:
+        raise ModelError(f"expected one value, not {len(items)}")
+    return items[0] if role == "int" else tuple(items)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+@dataclass(frozen=True)
+class _Inlined:
+    graph: Graph
+    lowering: Lowering
+    outer: Lookup
+
+    @property
+    def proto(self) -> onnx.GraphProto:
+        return self.graph.proto
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        values = dict(zip(self.graph.inputs, inputs, strict=True))
+
+        def lookup(name: str) -> Any:
+            if name not in values:
+                own = self.graph.constants.get(name)
+                values[name] = self.outer(name) if own is None else constant(own)
+            return values[name]
+
+        for node in self.graph.nodes:
+            values.update(self.lowering.lower(node, lookup))
+        return [lookup(name) for name in self.graph.outputs]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """Lowers nodes for one device. `fold_on_host` runs a node whose inputs are all known."""
+
+    registry: Registry
+    device: Device
+    options: Mapping[str, Any]
+    fold_on_host: Callable[[Node, list[Any]], list[Any]]
+
+    def lower(self, node: Node, lookup: Lookup) -> dict[str, Any]:
+        """The node's outputs by name. Raises NeedsRunError or NeedsHostError if it cannot join this plan."""
+        inputs = [lookup(name) if name else None for name in node.inputs]
+        with blaming(node):
+            key = "types", signature_of(inputs)
+            if key not in node.memo:
+                node.memo[key] = {} if schemas.local_function(node) else schemas.output_types(node, key[1])
+            try:
+                results = self._expand(node, inputs, lookup)
+                if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
+                    raise NeedsHostError(f"its lowering gives only {len(results)} outputs")
+                named = zip(node.outputs, results, strict=False)
+                outputs = {name: _typed(value, node.memo[key].get(name)) for name, value in named if name}
+                self._admit(node, tensors_in(list(outputs.values())))
+            except NeedsHostError:
+                if not self._can_fold(node, inputs):
+                    raise
+                results = self.fold_on_host(node, [_nested(known_array, value) for value in inputs])
+                outputs = {name: _nested(constant, x) for name, x in zip(node.outputs, results, strict=False) if name}
+        return outputs
+
+    def _expand(self, node: Node, inputs: list[Any], lookup: Lookup) -> list[Any]:
+        find = functools.partial(self.registry.operator, node.domain, node.op_type, node.opset)
+        wrap = functools.partial(_Inlined, lowering=self, outer=lookup)
+        reason = "it is computed in NumPy"
+        if not schemas.local_function(node):
+            if contract := find("lowering"):
+                try:
+                    return contract._invoke(inputs, *bind_node(node, wrap, self.options), planning_value)
+                except UnsupportedError as error:
+                    reason = str(error)
+            if find("control"):
+                raise NeedsRunError
+            if host := find("host"):
+                raise NeedsHostError(reason if contract or not host.function.__doc__ else host.function.__doc__)
+        body = body_of(node, inputs)
+        if body is None:
+            raise NeedsHostError(reason)
+        try:
+            return call_body(node, body, inputs, wrap(body))
+        except NeedsHostError:
+            raise NeedsRunError from None  # the body then runs as a graph of its own, node by node
+
+    def _admit(self, node: Node, outputs: list[Tensor]) -> None:
+        fresh = label_new(outputs, (node.label,))
+        refusals = {
+            x: reason for x in fresh if x.source.operands or x.depends != Depends.DATA if (reason := self._refusal(x))
+        }
+        for tensor, reason in refusals.items():
+            if tensor.depends == Depends.DATA:
+                raise RefusedError(reason)
+        for tensor in refusals:
+            if tensor.depends == Depends.NOTHING:
+                tensor.source = fold(tensor)
+            else:
+                tensor.become(constant(known_array(tensor)))
+
+    def _refusal(self, tensor: Tensor) -> str | None:
+        return None if isinstance(tensor.source, Constant) else self.device.refusal(tensor)
+
+    def _can_fold(self, node: Node, inputs: list[Any]) -> bool:
+        host = self.registry.operator(node.domain, node.op_type, node.opset, "host")
+        has_graphs = any(isinstance(value, Graph) for value in node.attributes.values())
+        return not (has_graphs or (host and host.random) or any(x.depends == Depends.DATA for x in tensors_in(inputs)))
+
+
+def _nested(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [_nested(function, item) for item in value]
+    return None if value is None else function(value)
+
+
+def _typed(value: Any, dtype: dtypes.DType | None) -> Any:
+    """A result under the type that the schema gives it, so that a lowering need not mind float16."""
+    if dtype is None or not isinstance(value, Tensor) or value.dtype == dtype:
+        return value
+    return map_(value.shape, lambda *index: value[index], dtype)

@@ -1,0 +1,63 @@
+"""Gives every primitive a kernel: by folding it, by a kernel's rewrite, or by its plain expansion."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from glinfer._plan.folding import FoldingPolicy, fold
+from glinfer.backend import Device, Kernel
+from glinfer.errors import UnsupportedError
+from glinfer.ir import Constant, Depends, Expr, Input, Map, Reduce, Tensor, post_order, transform, walk
+from glinfer.ir.expr import substitute
+from glinfer.tensor import map as map_
+from glinfer.tensor import stored
+
+
+def kernel_for(tensor: Tensor, kernels: Sequence[Kernel], device: Device) -> Kernel | None:
+    return next((k for k in kernels if isinstance(tensor.source, k.primitive) and k.applies(tensor, device)), None)
+
+
+def select_kernels(outputs: Sequence[Tensor], kernels: Sequence[Kernel], device: Device) -> dict[Tensor, Kernel]:
+    """Rewrite the graph until all of it can be built. The result lists tensors after their operands."""
+    chosen: dict[Tensor, Kernel] = {}
+    policy = FoldingPolicy()
+
+    def settle(tensor: Tensor) -> Sequence[Tensor]:
+        while not isinstance(tensor.source, Input | Constant):
+            if tensor.depends == Depends.NOTHING and policy.wants(tensor):
+                tensor.source = fold(tensor)
+            elif (narrower := _with_fewer_inputs(tensor, device)) is not None:
+                tensor.become(narrower)
+            elif (kernel := kernel_for(tensor, kernels, device)) is None:
+                tensor.become(tensor.source.expand())
+            elif kernel.rewrite is not None:
+                tensor.become(kernel.rewrite(tensor, device))
+            else:
+                chosen[tensor] = kernel
+                break
+        return tensor.source.operands
+
+    return {tensor: chosen[tensor] for tensor in post_order(outputs, settle) if tensor in chosen}
+
+
+def _with_fewer_inputs(tensor: Tensor, device: Device) -> Tensor | None:
+    """The tensor with part of its body stored first, if it reads more tensors than a step can."""
+    source = tensor.source
+    if not isinstance(source, Map | Reduce) or sum(map(device.inputs_taken, source.operands)) <= device.max_step_inputs:
+        return None
+    read: dict[Expr, frozenset[Tensor]] = {}
+    for node in walk(source.body):
+        read[node] = frozenset([node.value] if node.op == "load" else []).union(*(read[arg] for arg in node.args))
+    fitting = [
+        n
+        for n, tensors in read.items()
+        if len(tensors) > 1 and sum(map(device.inputs_taken, tensors)) <= device.max_step_inputs
+    ]
+    if not fitting:
+        raise UnsupportedError(f"{', '.join(tensor.origin)} reads more memory than one step can bind on this device")
+    part = max(fitting, key=lambda node: len(read[node]))
+    axes, shape = source.axes, tensor.shape
+    if isinstance(source, Reduce):
+        axes, shape = axes + source.inner, shape + source.extents
+    early = stored(map_(shape, lambda *index: substitute(part, axes, index)))
+    body = transform(source.body, lambda node, _: early[axes] if node is part else None)
+    return Tensor(tensor.shape, tensor.dtype, dataclasses.replace(source, body=body))

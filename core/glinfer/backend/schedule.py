@@ -1,0 +1,118 @@
+"""What a device is given to run: a flat list of steps over tensors that lie in memory, row-major."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from glinfer.dtypes import DType
+from glinfer.ir import Constant, Expr, Guards, Map, Primitive, Reduce, Shape, Tensor, as_index, loads, substitute
+
+if TYPE_CHECKING:
+    from glinfer.backend.device import Device
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How some backends compute a primitive. The kernel of the highest priority that applies is taken.
+
+    It has `rewrite` or `build`. `rewrite` returns the same tensor in other primitives, which is how a kernel
+    asks for a layout, packs weights or splits work. `build` returns what the device launches for a step.
+    """
+
+    name: str
+    primitive: type[Primitive]
+    backends: tuple[str, ...]
+    build: Callable[[Step, Any], Any] | None = None
+    rewrite: Callable[[Tensor, Any], Tensor] | None = None
+    applies: Callable[[Tensor, Any], bool] = lambda tensor, device: True
+    priority: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One launch: a primitive with its fused loads and its fused epilogue.
+
+    For each index of `output`, a kernel computes the primitive's value and stores `result(index, value)`.
+    The body of a Map or a Reduce is already fused. Other primitives get their operands through `read`.
+    """
+
+    primitive: Any
+    kernel: Kernel
+    output: Tensor
+    origin: tuple[str, ...]
+    operands: Mapping[Tensor, Map] = field(default_factory=dict)
+    epilogue: Map | None = None
+    value: Expr | None = None  # what stands for the primitive's value in the epilogue
+
+    def read(self, operand: Tensor, index: Sequence[Any]) -> Expr:
+        """An element of an operand, in terms of loads from memory."""
+        fused = self.operands[operand]
+        return substitute(fused.body, fused.axes, [as_index(i) for i in index])
+
+    def result(self, index: Sequence[Any], value: Expr) -> Expr:
+        """What to store at an index, given the primitive's value there."""
+        if self.epilogue is None or self.value is None:
+            return value
+        return substitute(self.epilogue.body, (*self.epilogue.axes, self.value), (*map(as_index, index), value))
+
+    def build(self, device: Device) -> Any:
+        assert self.kernel.build is not None
+        return self.kernel.build(self, device)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors in memory that it reads."""
+        parts = [self.primitive, *self.operands.values(), self.epilogue]
+        return tuple({load.value: None for x in parts if isinstance(x, Map | Reduce) for load in loads(x.body)})
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result: the elements of `tensor`, in another shape of the same size."""
+
+    tensor: Tensor
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Steps in the order in which they run. Each tensor is an input, a constant, or the output of one step."""
+
+    inputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+    guards: Guards
+
+    @functools.cached_property
+    def constants(self) -> tuple[Tensor, ...]:
+        read = [*(x for step in self.steps for x in step.inputs), *(output.tensor for output in self.outputs)]
+        return tuple({x: None for x in read if isinstance(x.source, Constant)})
+
+    def lifetimes(self) -> dict[Tensor, tuple[int, int]]:
+        """The first and the last step at which each input or step output holds its data."""
+        spans = dict.fromkeys(self.inputs, (-1, -1))
+        for position, step in enumerate(self.steps):
+            spans.update({x: (spans[x][0], position) for x in step.inputs if x in spans})
+            spans[step.output] = position, position
+        spans.update({o.tensor: (spans[o.tensor][0], len(self.steps)) for o in self.outputs if o.tensor in spans})
+        return spans
+
+    def share_memory(
+        self, size: Callable[[Tensor], int], kind: Callable[[Tensor], Hashable] = lambda _: None
+    ) -> list[list[Tensor]]:
+        """Group tensors of one kind that are never alive together, so that a group can share one allocation."""
+        groups: dict[Hashable, list[tuple[list[Tensor], bytearray]]] = {}
+        # Largest first: a small tensor then never makes an allocation grow.
+        for tensor, (first, last) in sorted(self.lifetimes().items(), key=lambda item: -size(item[0])):
+            candidates = groups.setdefault(kind(tensor), [])
+            free = next((group for group in candidates if group[1].find(1, first + 1, last + 2) < 0), None)
+            if free is None:
+                free = [], bytearray(len(self.steps) + 2)
+                candidates.append(free)
+            free[0].append(tensor)
+            free[1][first + 1 : last + 2] = b"\1" * (last - first + 1)
+        return [members for candidates in groups.values() for members, _ in candidates]

@@ -1,0 +1,73 @@
+"""A thread that owns a GL context, so that any thread can use it and the caller's own context is never touched."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from glinfer.errors import BackendError
+
+_Result = TypeVar("_Result")
+FORK_ADVICE = (
+    "the GPU was opened before this process was forked, and cannot be used in the child: "
+    'start workers with spawn, as in multiprocessing.get_context("spawn")'
+)
+
+
+class Worker:
+    """Runs functions in order on one daemon thread."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        """Run a function on the thread and wait. After Ctrl-C the function still runs to its end."""
+        if os.getpid() != self._process:
+            raise BackendError(FORK_ADVICE)
+        if threading.get_ident() == self._thread.ident:
+            return function()
+        if not self._thread.is_alive():
+            raise BackendError("the device has been shut down")
+        done = threading.Lock()
+        done.acquire()
+        outcome: list[Any] = [None, None]
+
+        def job() -> None:
+            try:
+                outcome[0] = function()
+            except BaseException as error:
+                outcome[1] = error
+            done.release()
+
+        self._jobs.put(job)
+        done.acquire()
+        if outcome[1] is not None:
+            raise outcome.pop()
+        result: _Result = outcome[0]
+        return result
+
+    def post(self, function: Callable[[], object]) -> None:
+        """Run a function later, between calls. Safe in a finalizer, whichever thread collects."""
+
+        def job() -> None:
+            try:
+                function()
+            except BackendError:
+                return  # nothing can be freed on a device that is lost
+
+        self._jobs.put(job)
+
+    def stop(self) -> None:
+        """Finish what is queued, and end the thread."""
+        self._jobs.put(None)
+        if os.getpid() == self._process and threading.get_ident() != self._thread.ident:
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job  # or it would keep its session alive until the next one

@@ -1,0 +1,125 @@
+"""Values at planning time. Shape arithmetic is the operators' own lowering, evaluated over symbols."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from glinfer import dtypes
+from glinfer.dtypes import Array
+from glinfer.ir.graph import Depends, Input, Map, Reduce, Tensor
+from glinfer.ir.interpret import Interpreter
+from glinfer.ir.node import Expr, post_order, walk
+from glinfer.ir.scalar_ops import compute
+from glinfer.ir.sizes import Sym, hint, lower_bound, product, upper_bound
+
+#: Tensors up to this size are evaluated an element at a time, which keeps their symbols.
+_SYMBOLIC_ELEMENTS = 64
+#: Arithmetic on an integer input up to this size counts as arithmetic on shapes.
+_SHAPE_LIKE_ELEMENTS = 16
+
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "cast": lambda size: size,
+}
+
+
+class NeedsRunError(Exception):
+    """Planning cannot go on until what comes before has run. The plan ends here, and another follows."""
+
+
+def known_values(root: Tensor) -> Array:
+    """The elements of a tensor as an object array, in which an integer may be a symbolic size."""
+    pending = post_order([root], lambda x: x.source.operands if x.known is None and x.depends else ())
+    for tensor in pending:
+        if tensor is not root and isinstance(tensor.source, Input) and not _is_shape_like(tensor):
+            raise NeedsRunError
+        if tensor.depends == Depends.DATA and tensor is not root and hint(tensor.size) > _SYMBOLIC_ELEMENTS:
+            raise NeedsRunError
+    for tensor in pending:
+        if tensor.known is None:
+            tensor.known = _evaluate(tensor)
+    assert root.known is not None
+    return root.known
+
+
+def known_array(tensor: Tensor) -> Array:
+    """The elements of a tensor as a plain array. The plan is tied to any symbol among them."""
+    if tensor.depends == Depends.NOTHING:
+        return Interpreter().evaluate(tensor).astype(tensor.dtype, copy=False)
+    return known_values(tensor).astype(dtypes.compute_type(tensor.dtype)).astype(tensor.dtype)
+
+
+def _is_shape_like(tensor: Tensor) -> bool:
+    return tensor.dtype.kind in "iub" and isinstance(tensor.size, int) and tensor.size <= _SHAPE_LIKE_ELEMENTS
+
+
+def _evaluate(tensor: Tensor) -> Array:
+    source = tensor.source
+    if isinstance(source, Input):
+        return source.peek()
+    work = tensor.size * (product(source.extents) if isinstance(source, Reduce) else 1)
+    if not tensor.depends or not isinstance(source, Map | Reduce) or hint(work) > _SYMBOLIC_ELEMENTS:
+        interpreter = Interpreter()
+        interpreter.arrays = {x: known_array(x) for x in source.operands if x.depends}
+        return interpreter.of(tensor).astype(object)
+    result = np.empty([int(n) for n in tensor.shape], object)
+    order = walk(source.body)
+    for index in np.ndindex(result.shape):
+        if isinstance(source, Map):
+            result[index] = _element(order, source.axes, index)
+        else:
+            inner = np.ndindex(*map(int, source.extents))
+            items = [_element(order, source.axes + source.inner, index + i) for i in inner]
+            combine = functools.partial(_operate, source.op, source.body.dtype, source.body.dtype)
+            result[index] = functools.reduce(combine, items)
+    return result
+
+
+def _element(order: list[Expr], axes: tuple[Expr, ...], index: tuple[int, ...]) -> Any:
+    values: dict[Expr, Any] = {axis.args[0]: i for axis, i in zip(axes, index, strict=True) if axis.args}
+    for node in order:
+        args = [values[arg] for arg in node.args]
+        if node.op == "const":
+            values[node] = node.value.item()
+        elif node.op == "index":
+            values[node] = sum(map(operator.mul, args, node.value[0]), node.value[1])
+        elif node.op in ("index_div", "index_mod"):
+            values[node] = args[0] // node.value if node.op == "index_div" else args[0] % node.value
+        elif node.op == "load":
+            known = node.value.known
+            values[node] = known[tuple(min(max(int(i), 0), n - 1) for i, n in zip(args, known.shape, strict=True))]
+        elif node.op == "where":
+            values[node] = args[1] if args[0] else args[2]
+        elif node.op != "variable":
+            values[node] = _operate(node.op, node.dtype, node.args[0].dtype, *args)
+    return values[order[-1]]
+
+
+def _operate(op: str, dtype: dtypes.DType, operand_type: dtypes.DType, *args: Any) -> Any:
+    if any(isinstance(arg, Sym) for arg in args) and dtype.kind != "f":
+        result = None
+        if op == "cast" and dtype == dtypes.BOOL:
+            return args[0] != 0
+        if op in _ON_SIZES:
+            result = _ON_SIZES[op](*args)
+        elif op in ("div", "rem", "mod") and args[1] > 0 and (op == "mod" or args[0] >= 0):
+            result = args[0] // args[1] if op == "div" else args[0] % args[1]
+        least, greatest = dtypes.integer_range(dtype)
+        if result is not None and least <= lower_bound(result) and upper_bound(result) <= greatest:
+            return result
+    plain = [np.asarray(int(arg) if isinstance(arg, Sym) else arg, operand_type) for arg in args]
+    return compute(op, dtype, *plain).item()

@@ -1,0 +1,97 @@
+"""Softmax, Norm and Attention: primitives that work along the last axis, each with its plain expansion."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from glinfer.errors import ModelError
+from glinfer.ir.graph import Primitive, Tensor, broadcast_shape, elementwise
+from glinfer.ir.sizes import product
+from glinfer.tensor import math
+from glinfer.tensor.products import matmul
+from glinfer.tensor.views import broadcast_to, full, move_axis
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(Primitive):
+    """Softmax along the last axis."""
+
+    reads_once = True
+    x: Tensor
+
+    def expand(self) -> Tensor:
+        weights: Tensor = math.exp(self.x - math.reduce_axes("max", self.x, [-1], keepdims=True))
+        return weights / math.reduce_axes("add", weights, [-1], keepdims=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Primitive):
+    """Each row, less its mean if `centered`, over the root of its mean square plus `epsilon`."""
+
+    reads_once = True
+    x: Tensor
+    epsilon: float
+    centered: bool
+
+    def expand(self) -> Tensor:
+        x = self.x - math.mean(self.x, [-1], keepdims=True) if self.centered else self.x
+        return x / math.sqrt(math.mean(x * x, [-1], keepdims=True) + self.epsilon)
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Primitive):
+    """softmax(where(keep, q kᵀ * scale, fill) + bias) v. All operands have the whole batch shape."""
+
+    q: Tensor  # [*batch, queries, depth]
+    k: Tensor  # [*batch, keys, depth]
+    v: Tensor  # [*batch, keys, width]
+    scale: float
+    bias: Tensor | None  # [*batch, queries, keys], as is `keep`
+    keep: Tensor | None
+    fill: float
+    zero_if_masked: bool  # whether weights that are NaN, as in a row of only -inf, count as 0
+
+    def expand(self) -> Tensor:
+        scores = matmul(self.q, move_axis(self.k, -1, -2)) * self.scale
+        if self.keep is not None:
+            scores = math.where(self.keep, scores, self.fill)
+        weights = softmax(scores if self.bias is None else scores + self.bias)
+        if self.zero_if_masked:
+            weights = elementwise(lambda w: math.where(math.isnan(w), 0.0, w), weights)
+        return matmul(weights, self.v)
+
+
+def along(axis: int, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function of the last axis along another."""
+    return move_axis(function(move_axis(x, axis, -1)), -1, axis)
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    return x if x.size == 0 else along(axis, x, lambda rows: Tensor(rows.shape, x.dtype, Softmax(rows)))
+
+
+def normalize(x: Tensor, epsilon: float, *, centered: bool = True) -> Tensor:
+    """Layer normalisation along the last axis, or RMS normalisation if not `centered`, with no scale or bias."""
+    return x if x.size == 0 else Tensor(x.shape, x.dtype, Norm(x, float(epsilon), centered))
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    *,
+    bias: Tensor | None = None,
+    keep: Tensor | None = None,
+    fill: float = float("-inf"),
+    zero_if_masked: bool = False,
+) -> Tensor:
+    """See `Attention`. The batch axes, `bias` and `keep` broadcast."""
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ModelError(f"cannot attend with queries {list(q.shape)}, keys {list(k.shape)} and values {list(v.shape)}")
+    batch = broadcast_shape(*(x.shape[:-2] for x in (q, k, v, bias, keep) if x is not None))
+    shape = (*batch, q.shape[-2], v.shape[-1])
+    if product(shape) == 0 or k.shape[-2] == 0:
+        return full(shape, 0, q.dtype)
+    q, k, v = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
+    bias, keep = (None if x is None else broadcast_to(x, (*shape[:-1], k.shape[-2])) for x in (bias, keep))
+    return Tensor(shape, q.dtype, Attention(q, k, v, float(scale), bias, keep, float(fill), zero_if_masked))

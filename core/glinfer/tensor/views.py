@@ -1,0 +1,157 @@
+"""Ways to move data. Each is a Map, and folds into the loads of whatever reads it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from glinfer.dtypes import INT32, DType
+from glinfer.errors import InputError, ModelError
+from glinfer.ir import expr as ex
+from glinfer.ir.graph import Depends, InRange, Map, Tensor, broadcast_load, broadcast_shape, elementwise, map_
+from glinfer.ir.index import flatten, unflatten
+from glinfer.ir.known import known_array
+from glinfer.ir.node import Expr
+from glinfer.ir.sizes import Size, lower_bound, product, same_shape
+
+#: The most tensors that one Map joins, which is within every device's count of inputs.
+_JOIN_WIDTH = 4
+
+
+def axis_of(axis: Size, ndim: int) -> int:
+    """An axis that may count from the end, as one that counts from the front."""
+    if not -ndim <= axis < ndim:
+        raise ModelError(f"axis {axis} is out of range for rank {ndim}")
+    return int(axis) % ndim
+
+
+def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    """A shape or an index with one entry changed."""
+    return (*items[:axis], item, *items[axis:][1:])
+
+
+def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """The same elements in another shape, where one size may be -1."""
+    wanted = list(shape)
+    free = [axis for axis, n in enumerate(wanted) if n == -1]
+    if len(free) == 1 and (rest := -product(wanted)) != 0:
+        wanted[free[0]] = x.size // rest
+    if any(n < 0 for n in wanted) or product(wanted) != x.size:
+        raise ModelError(f"cannot reshape {list(x.shape)} to {list(shape)}")
+    if same_shape(wanted, x.shape):
+        return x
+    if x.size == 0:
+        return full(wanted, 0, x.dtype)
+    return map_(wanted, lambda *i: x[unflatten(flatten(i, wanted), x.shape)], x.dtype)
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Axis n of the result is axis `order[n]` of x."""
+    order = [axis_of(axis, x.ndim) for axis in order]
+    if sorted(order) != list(range(x.ndim)):
+        raise ModelError(f"{order} is not a permutation of {x.ndim} axes")
+    if order == sorted(order):
+        return x
+    return map_([x.shape[axis] for axis in order], lambda *i: x[[i[order.index(n)] for n in range(x.ndim)]], x.dtype)
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.ndim))
+    order.insert(axis_of(destination, x.ndim), order.pop(axis_of(source, x.ndim)))
+    return transpose(x, order)
+
+
+def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    if broadcast_shape(shape, x.shape) != tuple(shape):
+        raise ModelError(f"cannot broadcast {list(x.shape)} to {list(shape)}")
+    return x if same_shape(shape, x.shape) else map_(shape, lambda *i: broadcast_load(x, i), x.dtype)
+
+
+def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> Tensor:
+    """`length` elements along an axis, from `start`."""
+    axis = axis_of(axis, x.ndim)
+    return map_(replaced(x.shape, axis, length), lambda *i: x[replaced(i, axis, i[axis] * step + start)], x.dtype)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    axis = axis_of(axis, first.ndim)
+    if any(
+        part.ndim != first.ndim or replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0) for part in parts
+    ):
+        raise ModelError(f"cannot join {' and '.join(str(list(p.shape)) for p in parts)} along axis {axis}")
+    parts = [part for part in parts if part.shape[axis] != 0] or [first]
+    while len(parts) > 1:
+        parts = [_join(parts[n : n + _JOIN_WIDTH], axis) for n in range(0, len(parts), _JOIN_WIDTH)]
+    return parts[0]
+
+
+def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
+    total: Size = sum(part.shape[axis] for part in parts)
+
+    def element(*i: Expr) -> Expr:
+        end = total - parts[-1].shape[axis]
+        value = parts[-1][replaced(i, axis, i[axis] - end)]
+        for part in reversed(parts[:-1]):
+            start = end - part.shape[axis]
+            value, end = ex.apply("where", i[axis] < end, part[replaced(i, axis, i[axis] - start)], value), start
+        return value
+
+    return parts[0] if len(parts) == 1 else map_(replaced(parts[0].shape, axis, total), element, parts[0].dtype)
+
+
+def full(shape: Sequence[Size], value: Any, dtype: DType) -> Tensor:
+    """A tensor of one number or size."""
+    return map_(shape, lambda *_: ex.as_expr(value, dtype), dtype)
+
+
+def from_sizes(sizes: Sequence[Size], dtype: DType) -> Tensor:
+    """A vector of sizes, which may be symbolic."""
+
+    def element(i: Expr) -> Expr:
+        value = ex.as_expr(sizes[-1] if sizes else 0, dtype)
+        for n in reversed(range(len(sizes) - 1)):
+            value = ex.apply("where", i == n, ex.as_expr(sizes[n], dtype), value)
+        return value
+
+    return map_([len(sizes)], element, dtype)
+
+
+def load_or(x: Tensor, index: Sequence[Any], outside: Any) -> Expr:
+    """The element of x at an index, or `outside` where the index is out of range."""
+    inside = ex.as_expr(True)
+    for i, extent in zip(map(ex.as_index, index), x.shape, strict=True):
+        inside = inside & (i >= 0) & (i < extent)
+    return ex.apply("where", inside, x[tuple(index)], outside)
+
+
+def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor:
+    """Indices into an axis, as int32 positions. The run fails if one is out of range."""
+    low, high = -extent if from_end else 0, extent - 1
+    if indices.size != 0 and indices.depends == Depends.NOTHING:
+        values = known_array(indices)
+        check_range(int(values.min()), int(values.max()), low, high)
+        indices.bounds = int(values.min()), int(values.max())
+
+    def wrap(index: Expr) -> Expr:
+        i = ex.as_index(index)
+        return ex.apply("min", ex.apply("max", ex.apply("where", i < 0, i + extent, i), 0), high)
+
+    result = elementwise(wrap, indices, dtype=INT32)
+    proven = indices.bounds and min(lower_bound(indices.bounds[0] - low), lower_bound(high - indices.bounds[1])) >= 0
+    if not proven and indices.depends and indices.size != 0:
+        assert isinstance(result.source, Map)
+        return Tensor(result.shape, INT32, InRange(result.source.axes, result.source.body, indices, low, high))
+    return result
+
+
+def check_range(least: int, greatest: int, low: Size, high: Size) -> None:
+    if least < low or greatest > high:
+        raise InputError(
+            f"the index {least if least < low else greatest} is out of range: it must lie in {low}..{high}"
+        )
+
+
+def stored(x: Tensor) -> Tensor:
+    """x, lying in memory row-major. A kernel asks for its layout with this; a constant is packed at load."""
+    result = map_(x.shape, lambda *i: x[i], x.dtype)
+    result.pinned = True
+    return result
