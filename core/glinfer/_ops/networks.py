@@ -25,13 +25,3 @@ def gemm(
 ) -> Tensor:
     y = T.matmul(T.transpose(a, [1, 0]) if transA else a, T.transpose(b, [1, 0]) if transB else b) * alpha
     return y if c is None else y + c * beta
-
-
-@OPERATORS.op("ReduceMean")
-def reduce_mean(x: Tensor, axes: T.Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-    return T.mean(x, axes or range(x.ndim), bool(keepdims))
-
-
-@OPERATORS.op("Softmax")
-def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
-    return T.softmax(x, axis)

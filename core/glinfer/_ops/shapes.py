@@ -1,32 +1,68 @@
-"""Operators that change shapes or pick elements."""
+"""Operators that read a shape, or put the same elements in another."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from glinfer import dtypes
 from glinfer import tensor as T
+from glinfer._ops.operands import distinct_axes, one_of
 from glinfer._ops.table import Table
-from glinfer.tensor import Tensor
+from glinfer.errors import ModelError
+from glinfer.tensor import Size, Tensor
 
 OPERATORS = Table()
 
 
+@OPERATORS.op("Identity")
+def identity(value: Any = None) -> Any:
+    """The value may also be a sequence, or an empty optional."""
+    return value
+
+
 @OPERATORS.op("Shape")
-def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     return T.from_sizes(x.shape[start:end], dtypes.INT64)
+
+
+@OPERATORS.op("Size")
+def size_of(x: Tensor) -> Tensor:
+    return T.full((), x.size, dtypes.INT64)
 
 
 @OPERATORS.op("Reshape", since=5)
 def reshape(x: Tensor, shape: T.Ints, *, allowzero: int = 0) -> Tensor:
-    return T.reshape(x, [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(shape)])
+    copied = [] if allowzero else [axis for axis, n in enumerate(shape) if n == 0]
+    if copied and copied[-1] >= x.ndim:
+        raise ModelError(f"cannot reshape {list(x.shape)} to {list(shape)}: a 0 has no size to copy")
+    wanted = [x.shape[axis] if axis in copied else n for axis, n in enumerate(shape)]
+    if x.size == 0 and wanted.count(-1) == 1 and 0 in wanted:
+        # An empty batch leaves the free size open. It gets what it would have with a batch that is not empty.
+        wanted[wanted.index(-1)] = _nonzero_product(x.shape) // -_nonzero_product(wanted)
+    return T.reshape(x, wanted)
+
+
+def _nonzero_product(sizes: Sequence[Size]) -> Size:
+    return T.product(n for n in sizes if n != 0)
 
 
 @OPERATORS.op("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.ndim else T.axis_of(axis, x.ndim)
     return T.reshape(x, [T.product(x.shape[:axis]), T.product(x.shape[axis:])])
+
+
+@OPERATORS.op("Squeeze")
+def squeeze(x: Tensor, axes: T.Ints = ()) -> Tensor:
+    dropped = {T.axis_of(axis, x.ndim) for axis in axes} or {axis for axis, n in enumerate(x.shape) if n == 1}
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise ModelError(f"cannot squeeze the axes {list(axes)} of {list(x.shape)}")
+    return T.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
 
 
 @OPERATORS.op("Unsqueeze")
 def unsqueeze(x: Tensor, axes: T.Ints) -> Tensor:
     rank, sizes = x.ndim + len(axes), iter(x.shape)
-    added = {T.axis_of(axis, rank) for axis in axes}
+    added = distinct_axes(axes, rank)
     return T.reshape(x, [1 if axis in added else next(sizes) for axis in range(rank)])
 
 
@@ -36,8 +72,8 @@ def transpose(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Tensor:
 
 
 @OPERATORS.op("Concat", since=4)
-def concat(*parts: Tensor, axis: int) -> Tensor:
-    return T.concat(parts, axis)
+def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
+    return T.concat((first, *others), axis)
 
 
 @OPERATORS.op("Expand", since=8)
@@ -45,23 +81,32 @@ def expand(x: Tensor, shape: T.Ints) -> Tensor:
     return T.broadcast_to(x, T.broadcast_shape(x.shape, shape))
 
 
-@OPERATORS.op("Slice")
-def slice_(x: Tensor, starts: T.Ints, ends: T.Ints, axes: T.Ints | None = None) -> Tensor:
-    for axis, start, end in zip(axes or range(len(starts)), starts, ends, strict=True):
-        n = x.shape[axis]
-        start, end = (min(max(i + n if i < 0 else i, 0), n) for i in (start, end))
-        x = T.narrow(x, axis, start, max(end - start, 0))
-    return x
+@OPERATORS.op("Tile", since=6)
+def tile(x: Tensor, repeats: T.Ints) -> Tensor:
+    if len(repeats) != x.ndim or any(times < 0 for times in repeats):
+        raise ModelError(f"cannot tile {list(x.shape)} by {list(repeats)}")
+    shape = [n * times for n, times in zip(x.shape, repeats, strict=True)]
+    return T.map(shape, lambda *index: x[[i % max(n, 1) for i, n in zip(index, x.shape, strict=True)]], x.dtype)
 
 
-@OPERATORS.op("Gather")
-def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = T.axis_of(axis, x.ndim)
-    where, end = T.positions(indices, x.shape[axis]), axis + indices.ndim
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    return T.map(shape, lambda *i: x[(*i[:axis], where[i[axis:end]], *i[end:])])
+@OPERATORS.op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if x.ndim != 4 or blocksize < 1 or x.shape[1] % blocksize**2 != 0:
+        raise ModelError(f"cannot make blocks of {blocksize} by {blocksize} from the channels of {list(x.shape)}")
+    batch, depth, height, width = x.shape
+    channels = depth // blocksize**2
+    if one_of("mode", mode, "DCR", "CRD") == "DCR":
+        blocks = T.transpose(T.reshape(x, [batch, blocksize, blocksize, channels, height, width]), [0, 3, 4, 1, 5, 2])
+    else:
+        blocks = T.transpose(T.reshape(x, [batch, channels, blocksize, blocksize, height, width]), [0, 1, 4, 2, 5, 3])
+    return T.reshape(blocks, [batch, channels, height * blocksize, width * blocksize])
 
 
-@OPERATORS.op("Range", since=11)
-def range_(start: T.Int, limit: T.Int, delta: T.Int) -> Tensor:
-    return T.map([T.ceil_div(limit - start, delta)], lambda i: i * delta + start, dtypes.INT64)
+@OPERATORS.op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if x.ndim != 4 or blocksize < 1 or any(n % blocksize != 0 for n in x.shape[2:]):
+        raise ModelError(f"cannot cut {list(x.shape)} into blocks of {blocksize} by {blocksize}")
+    batch, channels, rows, columns = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    order = [0, 3, 5, 1, 2, 4] if one_of("mode", mode, "DCR", "CRD") == "DCR" else [0, 1, 3, 5, 2, 4]
+    blocks = T.transpose(T.reshape(x, [batch, channels, rows, blocksize, columns, blocksize]), order)
+    return T.reshape(blocks, [batch, channels * blocksize**2, rows, columns])
