@@ -1,0 +1,47 @@
+"""What several passes ask of the graph and its expressions."""
+
+from collections.abc import Sequence
+
+from glinfer import ir
+from glinfer import tensor as T
+from glinfer.dtypes import DType
+from glinfer.ir import Expr, Map, Size, Tensor
+
+
+def readers_of(tensors: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
+    """Who reads each tensor of a graph in topological order."""
+    readers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in tensors}
+    for tensor in tensors:
+        for operand in tensor.source.operands:
+            readers[operand].append(tensor)
+    return readers
+
+
+def varies_with(expr: Expr, axis: Expr) -> bool:
+    """Whether an expression mentions an axis. An axis of length 1 is the number 0, which none does."""
+    return any(node is variable for variable in axis.args for node in ir.walk(expr))
+
+
+def tabulate(expr: Expr, axes: Sequence[Expr], shape: Sequence[Size], dtype: DType | None = None) -> Tensor:
+    """The tensor of an expression's values over some axes."""
+    return T.map(shape, lambda *index: ir.substitute(expr, axes, index), dtype)
+
+
+def opened(expr: Expr) -> Expr | None:
+    """What an element of a Map is defined as, or None for any other expression."""
+    if expr.op != "load" or not isinstance(source := expr.value.source, Map):
+        return None
+    return ir.substitute(source.body, source.axes, expr.args)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return isinstance(tensor.source, Map) and tensor.source.body.op == "load"
+
+
+def aliases(expr: Expr) -> list[Expr]:
+    """An expression, and then the same element in each tensor that it was moved from."""
+    found = [expr]
+    while expr.op == "load" and is_view(expr.value):
+        expr = opened(expr)  # type: ignore[assignment]
+        found.append(expr)
+    return found
