@@ -8,12 +8,20 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from glinfer import dtypes, ir
-from glinfer.codegen.library import LIBRARY
+from glinfer.codegen.library import LIBRARY, iterations_of
 from glinfer.dtypes import DType
+from glinfer.errors import UnsupportedError
 from glinfer.ir import Expr, Size, Sym
 
+_KINDS = {"f": "float", "b": "bool", "i": "int", "u": "uint"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|", "xor": "^"}
-_LOGIC = {"and": "&&", "or": "||", "xor": "!=", "min": "&&", "max": "||", "eq": "=="}
+_COMPARISONS = ("lt", "le", "eq")
+_LOGIC = {
+    **dict.fromkeys(("and", "min", "mul"), "{} && {}"),
+    **dict.fromkeys(("or", "max", "add"), "{} || {}"),
+    **{"not": "!{}", "xor": "{} != {}", "eq": "{} == {}", "lt": "!{} && {}", "le": "!{} || {}"},
+}
+_SIGNLESS = ("add", "sub", "mul", "neg", "not", "and", "or", "xor", "shl", "eq")
 _FLOAT_BUILT_INS = ("floor", "ceil", "abs")
 _CALL = re.compile(r"\b(\w+)\(")
 
@@ -21,6 +29,40 @@ _CALL = re.compile(r"\b(\w+)\(")
 def comment_text(text: str) -> str:
     """Users' text, made safe for a `//` comment in any dialect, script or page."""
     return re.sub(r"[^A-Za-z0-9 _.,:/()\[\]=+>-]", "_", text.replace("'", ""))[:200]
+
+
+def loop_iterations(root: Expr) -> int:
+    """The most iterations that the library's loops take to evaluate an expression once. Mesa rations them."""
+    total = 0
+    for node in ir.post_order([root], lambda node: node.args):
+        kind = node.dtype if node.dtype.itemsize == 8 else _KINDS[node.dtype.kind]
+        total += iterations_of(f"{node.op}_{kind}")
+    return total
+
+
+def _float_literal(value: np.float32) -> str:
+    limits = np.finfo(np.float32)
+    if np.isnan(value):
+        return "nan_float()"
+    if np.isinf(value):
+        return "infinity_float()" if value > 0 else "-infinity_float()"
+    if value == 0 and np.signbit(value):
+        return "copysign_float(opaque_float(0.0), -1.0)"
+    if 0 < abs(value) < limits.smallest_normal:
+        return f"subnormal_float({float(value) / float(limits.smallest_subnormal)!r})"
+    # The shortest digits of the greatest float lie above it, which WGSL refuses.
+    return repr(float(value) if abs(value) == limits.max else float(str(value)))
+
+
+def _invites_folding(node: Expr) -> bool:
+    """Whether a compiler would apply algebra that floats do not obey: x * 0, x - x, or (x + c) - c."""
+    if node.dtype.kind != "f" or node.op not in ("add", "sub", "mul"):
+        return False
+    constants = [arg.value for arg in node.args if arg.op == "const"]
+    if node.op == "mul":
+        return 0 in constants
+    shifted = any(arg.op in ("add", "sub") and any(term.op == "const" for term in arg.args) for arg in node.args)
+    return node.args[0] is node.args[1] or (bool(constants) and shifted)
 
 
 class Printer(ABC):
@@ -92,7 +134,9 @@ class Printer(ABC):
     def type_name(self, dtype: DType) -> str:
         """Narrow integers are held in 32 bits, and 64-bit ones in a pair of words, the low one first."""
         dtype = dtypes.compute_type(dtype)
-        return "uvec2" if dtype.itemsize == 8 else {"f": "float", "b": "bool", "i": "int", "u": "uint"}[dtype.kind]
+        if dtype == dtypes.FLOAT64 or dtype.kind not in "biuf":
+            raise UnsupportedError(f"a shader has no {dtype}")
+        return "uvec2" if dtype.itemsize == 8 else _KINDS[dtype.kind]
 
     def size(self, size: Size) -> str:
         return self.symbol(size) if isinstance(size, Sym) else self.literal(size, dtypes.INT32)
@@ -101,13 +145,11 @@ class Printer(ABC):
         if dtype.kind == "b":
             return "true" if value else "false"
         if dtype.kind == "f":
-            if not np.isfinite(value):
-                return "nan_float()" if np.isnan(value) else "infinity_float()" if value > 0 else "(-infinity_float())"
-            text = repr(float(value) if abs(value) > 3e38 else float(str(np.float32(value))))
+            text = _float_literal(np.float32(value))
         elif dtype.itemsize == 8:
             return f"uvec2({int(value) % 2**32}u, {int(value) >> 32 & 2**32 - 1}u)"
         else:
-            text = "-2147483647 - 1" if value == -(2**31) else f"{value}{'u' * (dtype.kind == 'u')}"
+            text = "-2147483647 - 1" if value == -(2**31) else f"{int(value)}{'u' * (dtype.kind == 'u')}"
         return f"({text})" if text.startswith("-") else text
 
     def select(self, condition: str, yes: str, no: str) -> str:
@@ -129,6 +171,8 @@ class Printer(ABC):
             return self.select(*args)
         if node.op in ("cast", "bitcast"):
             return self.conversion(node.op, node.args[0].dtype, node.dtype, args[0])
+        if _invites_folding(node):
+            args = [f"opaque_float({arg})" for arg in args]
         return self.operation(node.op, node.args[0].dtype, args)
 
     def index_division(self, node: Expr, dividend: str) -> str:
@@ -141,19 +185,26 @@ class Printer(ABC):
 
     def operation(self, op: str, dtype: DType, args: list[str]) -> str:
         kind = self.type_name(dtype)
+        operands = ", ".join(args)
+        if op == "abs" and dtype.kind in "bu":
+            return args[0]
         if kind == "bool":
-            return f"!{args[0]}" if op == "not" else f" {_LOGIC[op]} ".join(args)
+            if op not in _LOGIC:
+                raise UnsupportedError(f"{op} is not defined for bool")
+            return _LOGIC[op].format(*args)
         if kind == "uvec2":
-            return f"{op}_{dtype}({', '.join(args)})"
+            return f"{op}_{dtypes.INT64 if op in _SIGNLESS else dtype}({operands})"
+        if op in _COMPARISONS:
+            return f"{op}_float({operands})" if kind == "float" else f" {_INFIX[op]} ".join(args)
+        if op in (_FLOAT_BUILT_INS if kind == "float" else ("min", "max")):
+            return f"{op}({operands})"
         if op in _INFIX:
             text = f" {_INFIX[op]} ".join(args)
-        elif op in ("neg", "not"):
-            text = f"{'-' if op == 'neg' else '~'}{args[0]}"
-        elif op in (_FLOAT_BUILT_INS if kind == "float" else ("min", "max")):
-            return f"{op}({', '.join(args)})"
+        elif op == "neg":
+            text = f"0u - {args[0]}" if kind == "uint" else f"-{args[0]}"
         else:
-            text = f"{op}_{kind}({', '.join(args)})"
-        return text if op in ("lt", "le", "eq") else self.wrapped(text, dtype)
+            text = f"~{args[0]}" if op == "not" else f"{op}_{kind}({operands})"
+        return self.wrapped(text, dtype)
 
     def wrapped(self, text: str, dtype: DType) -> str:
         """A 32-bit result, cut to a narrow integer type."""
@@ -170,10 +221,12 @@ class Printer(ABC):
             return value if old == new else f"{target if old == 'float' else 'wide'}_from_{old}({value})"
         if old == "uvec2":
             if new in ("float", "bool"):
-                return f"{new}_from_{source}({value})"
+                return f"float_from_{source}({value})" if new == "float" else f"bool_from_int64({value})"
             value = f"{value}.x"
         if new == "bool":
-            return f"{value} != {self.literal(0, source)}"
+            return f"!eq_float({value}, 0.0)" if old == "float" else f"{value} != {self.literal(0, source)}"
+        if old == "float" and new != "float":
+            value = f"{'uint' if target == dtypes.UINT32 else 'int'}_from_float({value})"
         return self.wrapped(f"{new}({value})", target)
 
     def _recall(self, key: Expr | str) -> str | None:
