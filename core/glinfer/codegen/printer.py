@@ -19,7 +19,11 @@ _COMPARISONS = ("lt", "le", "eq")
 _LOGIC = {
     **dict.fromkeys(("and", "min", "mul"), "{} && {}"),
     **dict.fromkeys(("or", "max", "add"), "{} || {}"),
-    **{"not": "!{}", "xor": "{} != {}", "eq": "{} == {}", "lt": "!{} && {}", "le": "!{} || {}"},
+    "not": "!{}",
+    "xor": "{} != {}",
+    "eq": "{} == {}",
+    "lt": "!{} && {}",
+    "le": "!{} || {}",
 }
 _SIGNLESS = ("add", "sub", "mul", "neg", "not", "and", "or", "xor", "shl", "eq")
 _FLOAT_BUILT_INS = ("floor", "ceil", "abs")
