@@ -43,7 +43,7 @@ def cast_on_host(x: Array, *, to: int, saturate: int = 1, round_mode: str = "up"
         return numpy_helper.to_float8e8m0(x.astype(dtypes.FLOAT32), bool(saturate), mode)
     if saturate and dtype.name.startswith("float8"):
         return numpy_helper.saturate_cast(x if x.dtype.kind == "f" else x.astype(dtypes.FLOAT64), dtype)
-    return (x.astype(dtypes.INT64) if dtypes.is_integer(dtype) and x.dtype.kind == "f" else x).astype(dtype)
+    return x.astype(dtype)
 
 
 @OPERATORS.op("CastLike", since=15, kind="host")

@@ -18,7 +18,7 @@ _Reduction = Callable[[Tensor, Sequence[Size], bool], Any]
 _sum = functools.partial(T.reduce_axes, "add")
 
 
-def _log_sum_exp(x: Tensor, axes: Sequence[Size], keepdims: bool) -> Any:
+def log_sum_exp(x: Tensor, axes: Sequence[Size], keepdims: bool) -> Any:
     x = as_float(x)
     peak = T.reduce_axes("max", x, axes, keepdims=True)
     shift = T.elementwise(lambda value: T.where(T.isinf(value), 0, value), peak)
@@ -30,7 +30,7 @@ _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceL1": lambda x, axes, keepdims: _sum(abs(x), axes, keepdims),
     "ReduceL2": lambda x, axes, keepdims: T.sqrt(_sum(as_float(x) ** 2, axes, keepdims)),
     "ReduceLogSum": lambda x, axes, keepdims: T.log(_sum(as_float(x), axes, keepdims)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": log_sum_exp,
     "ReduceMax": functools.partial(T.reduce_axes, "max"),
     "ReduceMean": T.mean,
     "ReduceMin": functools.partial(T.reduce_axes, "min"),
@@ -54,15 +54,15 @@ for name, reduction in _REDUCTIONS.items():
 
 @OPERATORS.op("ArgMax")
 def arg_max(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
-    return T.cast(_position_of("max", x, axis, bool(keepdims), bool(select_last_index)), dtypes.INT64)
+    return T.cast(position_of("max", x, axis, bool(keepdims), bool(select_last_index)), dtypes.INT64)
 
 
 @OPERATORS.op("ArgMin")
 def arg_min(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
-    return T.cast(_position_of("min", x, axis, bool(keepdims), bool(select_last_index)), dtypes.INT64)
+    return T.cast(position_of("min", x, axis, bool(keepdims), bool(select_last_index)), dtypes.INT64)
 
 
-def _position_of(extreme: ReduceOp, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
+def position_of(extreme: ReduceOp, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
     """Where along an axis the least or greatest element is. A NaN counts as both, as in NumPy."""
     axis = T.axis_of(axis, x.ndim)
     if x.shape[axis] == 0 and T.product(T.replaced(x.shape, axis, 1)) != 0:
@@ -89,7 +89,10 @@ def softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @OPERATORS.op("LogSoftmax", since=13)
 def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     shifted = x - T.reduce_axes("max", x, [axis], keepdims=True)
-    result: Tensor = shifted - T.log(_sum(T.exp(shifted), [axis], keepdims=True))
+    # The peak's own term, 1, stays out of the sum. Otherwise a likely class would round to a log probability of 0.
+    peaks = _sum(T.cast(shifted == 0, dtypes.compute_type(x.dtype)), [axis], keepdims=True)
+    others = _sum(T.elementwise(lambda v: T.where(v == 0, 0, T.exp(v)), shifted), [axis], keepdims=True)
+    result: Tensor = shifted - T.log1p(others + (peaks - 1))
     return result
 
 
@@ -98,7 +101,7 @@ def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = T.axis_of(axis, x.ndim)
     if x.size == 0:
         return x
-    first = _position_of("max", x, axis, keepdims=True, last=False)
+    first = position_of("max", x, axis, keepdims=True, last=False)
     return T.map(x.shape, lambda *i: first[T.replaced(i, axis, 0)] == i[axis], x.dtype)
 
 

@@ -40,10 +40,13 @@ from glinfer.tensor.math import (
     tanh,
     trunc,
     where,
-)  # fmt: skip
+)
 from glinfer.tensor.planning import Int, Ints, Known
 from glinfer.tensor.products import Conv, MatMul, conv, matmul
 from glinfer.tensor.rows import Attention, Norm, Softmax, along, attention, normalize, softmax
+from glinfer.tensor.scans import Scan, scan
+from glinfer.tensor.scattering import Scatter, scatter
+from glinfer.tensor.sorting import Sort, argsort
 from glinfer.tensor.views import (
     axis_of,
     broadcast_to,
@@ -58,14 +61,14 @@ from glinfer.tensor.views import (
     reshape,
     stored,
     transpose,
-)  # fmt: skip
+)
 
 __all__ = [
-    "Attention", "Conv", "Expr", "Int", "Ints", "Known", "MatMul", "Norm", "Shape", "Size", "Softmax", "Tensor",
-    "acos", "acosh", "along", "asin", "asinh", "atan", "atanh", "attention", "axis_of", "bitcast", "broadcast_load",
-    "broadcast_shape", "broadcast_to", "cast", "ceil", "ceil_div", "clip", "concat", "constant", "conv", "cos", "cosh",
-    "elementwise", "erf", "exp", "expm1", "floor", "fmod", "from_sizes", "full", "isinf", "isnan", "load_or", "log",
-    "log1p", "map", "matmul", "maximum", "mean", "minimum", "move_axis", "narrow", "normalize", "positions", "product",
-    "reduce", "reduce_axes", "replaced", "reshape", "round_even", "sigmoid", "sin", "sinh", "softmax", "sqrt",
-    "stored", "tan", "tanh", "transpose", "trunc", "where",
+    "Attention", "Conv", "Expr", "Int", "Ints", "Known", "MatMul", "Norm", "Scan", "Scatter", "Shape", "Size",
+    "Softmax", "Sort", "Tensor", "acos", "acosh", "along", "argsort", "asin", "asinh", "atan", "atanh", "attention",
+    "axis_of", "bitcast", "broadcast_load", "broadcast_shape", "broadcast_to", "cast", "ceil", "ceil_div", "clip",
+    "concat", "constant", "conv", "cos", "cosh", "elementwise", "erf", "exp", "expm1", "floor", "fmod", "from_sizes",
+    "full", "isinf", "isnan", "load_or", "log", "log1p", "map", "matmul", "maximum", "mean", "minimum", "move_axis",
+    "narrow", "normalize", "positions", "product", "reduce", "reduce_axes", "replaced", "reshape", "round_even", "scan",
+    "scatter", "sigmoid", "sin", "sinh", "softmax", "sqrt", "stored", "tan", "tanh", "transpose", "trunc", "where",
 ]  # fmt: skip
