@@ -10,10 +10,7 @@ from glinfer._ops.sliding import Slide, Window, is_inside
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError
-from glinfer.ir.expr import as_index
-from glinfer.ir.graph import ReduceOp, identity_of
-from glinfer.ir.index import flatten, unflatten
-from glinfer.ir.sizes import same_shape
+from glinfer.ir import ReduceOp, as_index, flatten, identity_of, same_shape, unflatten
 from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from glinfer import tensor as T
+from glinfer._ops.operands import one_of
 from glinfer.errors import ModelError
 from glinfer.tensor import Expr, Shape, Size
 
@@ -37,7 +38,7 @@ class Slide:
             return T.ceil_div(self.length + self.before + min(self.after - self.reach + self.stride, 0), self.stride)
         return (self.length + self.before + self.after - self.reach) // self.stride + 1
 
-    def source(self, place: Expr, tap: Expr | int) -> Expr:
+    def source(self, place: Expr | int, tap: Expr | int) -> Any:
         """Where a tap of the window reads. That may be in the padding."""
         return place * self.stride + tap * self.dilation - self.before
 
@@ -57,26 +58,11 @@ class Window(tuple[Slide, ...]):
         ceil_mode: int = 0,
     ) -> Window:
         """The window that ONNX's attributes describe."""
-        rank = len(space)
-        if rank == 0 or len(kernel_shape) != rank:
-            raise ModelError(f"the window {list(kernel_shape)} does not match the spatial axes {list(space)}")
-        strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
-        if any(n < 1 for n in (*kernel_shape, *strides, *dilations)):
-            raise ModelError("a window's sizes, strides and dilations must be positive")
-        margins = per_axis("pads", pads, 2 * rank, 0)
-        slides = []
-        for axis, (length, taps, stride, dilation) in enumerate(
-            zip(space, kernel_shape, strides, dilations, strict=True)
-        ):
-            before: Size = margins[axis]
-            after: Size = margins[rank + axis]
-            if is_same_padded(auto_pad):
-                covered = (T.ceil_div(length, stride) - 1) * stride + (taps - 1) * dilation + 1
-                before, after = split_padding(0 if taps == 1 else max(covered - length, 0), auto_pad)
-            elif auto_pad == "VALID":
-                before = after = 0
-            rounds_up = bool(ceil_mode) and not is_same_padded(auto_pad)
-            slides.append(Slide(length, taps, stride, dilation, before, after, rounds_up))
+        slides = slides_over(space, kernel_shape, strides, dilations, None if auto_pad == "VALID" else pads)
+        if is_same_padded(auto_pad):
+            slides = [_padded_to_cover(slide, auto_pad) for slide in slides]
+        elif ceil_mode:
+            slides = [replace(slide, ceil_mode=True) for slide in slides]
         if any(slide.places < 0 for slide in slides):
             raise ModelError(f"the window {list(kernel_shape)} does not fit in {list(space)}")
         return Window(slides)
@@ -94,6 +80,29 @@ class Window(tuple[Slide, ...]):
         return [slide.source(p, t) for slide, p, t in zip(self, place, tap, strict=True)]
 
 
+def slides_over(
+    space: Sequence[Size],
+    kernel_shape: Sequence[Size],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+) -> list[Slide]:
+    rank = len(space)
+    if rank == 0 or len(kernel_shape) != rank:
+        raise ModelError(f"the window {list(kernel_shape)} does not match the spatial axes {list(space)}")
+    strides, dilations = per_axis("strides", strides, rank, 1), per_axis("dilations", dilations, rank, 1)
+    if any(n < 1 for n in (*kernel_shape, *strides, *dilations)):
+        raise ModelError("a window's sizes, strides and dilations must be positive")
+    pads = per_axis("pads", pads, 2 * rank, 0)
+    return list(map(Slide, space, kernel_shape, strides, dilations, pads[:rank], pads[rank:]))
+
+
+def _padded_to_cover(slide: Slide, auto_pad: str) -> Slide:
+    covered = (T.ceil_div(slide.length, slide.stride) - 1) * slide.stride + slide.reach
+    before, after = split_padding(0 if slide.taps == 1 else max(covered - slide.length, 0), auto_pad)
+    return replace(slide, before=before, after=after)
+
+
 def per_axis(name: str, values: Sequence[Any] | None, count: int, default: Any) -> tuple[Any, ...]:
     """An attribute that has `count` values, or is left out."""
     if not values:
@@ -104,9 +113,7 @@ def per_axis(name: str, values: Sequence[Any] | None, count: int, default: Any) 
 
 
 def is_same_padded(auto_pad: str) -> bool:
-    if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"{auto_pad!r} is not a value of auto_pad")
-    return auto_pad.startswith("SAME")
+    return one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER").startswith("SAME")
 
 
 def split_padding(total: Size, auto_pad: str) -> tuple[Size, Size]:
