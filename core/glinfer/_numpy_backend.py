@@ -15,7 +15,9 @@ from glinfer.ir.interpret import Interpreter
 _INFO = DeviceInfo("numpy", 0, "NumPy on the CPU", "host", f"NumPy {np.__version__}")
 
 
-class _HostTensor(DeviceTensor):
+class HostTensor(DeviceTensor):
+    """A DeviceTensor of an array that nothing else holds."""
+
     def __init__(self, array: Array) -> None:
         self._array, self.shape, self.dtype = array, array.shape, array.dtype
 
@@ -55,7 +57,7 @@ class _Program(Executable):
                 values.arrays[output.tensor].astype(output.dtype, order="C").reshape([size(n) for n in output.shape])
                 for output in self._schedule.outputs
             ]
-        return [_HostTensor(array) if kept else array for array, kept in zip(arrays, keep, strict=True)]
+        return [HostTensor(array) if kept else array for array, kept in zip(arrays, keep, strict=True)]
 
     def profile(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> list[tuple[Step, float]]:
         self.run(symbols, inputs, [False] * len(self._schedule.outputs))

@@ -1,36 +1,101 @@
-"""Reads a model and its weights."""
+"""Reads a model from a path or from bytes, and says what a file is when it is not a model."""
 
-import functools
+import contextlib
+import copy
 import os
-import uuid
+import stat
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
-from glinfer import dtypes
-from glinfer.errors import ModelError
-from glinfer.ir import Constant
+from glinfer.errors import InputError, ModelError
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
-_KEPT_ELEMENTS = 1024
+MAX_FILE_BYTES = 2**31 - 1
+HEAD_BYTES = 512
+
+_EXPORT = "export the model to ONNX first"
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer: fetch the real file with `git lfs pull`",
+    b"<": "an HTML or XML page, probably from a failed download: fetch the raw file",
+    b"{": "JSON text, perhaps a configuration file or an error from a failed download",
+    b"PK\x03\x04": f"a zip archive, such as a PyTorch checkpoint: unpack it, or {_EXPORT}",
+    **{bytes([0x80, protocol]): f"a pickle, such as a PyTorch checkpoint: {_EXPORT}" for protocol in range(2, 6)},
+    b"\x1f\x8b": "a gzip archive: unpack it",
+    b"\x89HDF": f"an HDF5 file, such as a Keras model: {_EXPORT}",
+    b"\x93NUMPY": "a NumPy array",
+    b"GGUF": f"a GGUF file: {_EXPORT}",
+}
+_FLATBUFFERS = {
+    b"TFL3": f"a TensorFlow Lite model: {_EXPORT}",
+    b"ORTM": "in onnxruntime's own .ort format: use the .onnx file that it was made from",
+}
+
+
+def identify(head: bytes) -> str | None:
+    """What a file that starts so is, if it is one of the things that people mistake for a model."""
+    if not head:
+        return "empty"
+    if head[4:10] == b'\0\0\0\0{"':
+        return f"a safetensors file, which has weights but no graph: {_EXPORT}"
+    if head[4:8] in _FLATBUFFERS:
+        return _FLATBUFFERS[head[4:8]]
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return next((what for signature, what in _SIGNATURES.items() if text.startswith(signature)), None)
+
+
+def name_of(source: ModelSource) -> str:
+    return os.fsdecode(source) if isinstance(source, str | os.PathLike) else "the model"
 
 
 def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the folder in which its external weights lie."""
+    """A copy of the model, unchecked, and the folder in which its external data lies."""
     if isinstance(source, onnx.ModelProto):
-        return onnx.ModelProto.FromString(source.SerializeToString()), None
-    path = None if isinstance(source, bytes | bytearray | memoryview) else Path(source)
+        return copy.deepcopy(source), None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), name_of(source)), None
+    if isinstance(source, str | os.PathLike):
+        path = Path(name_of(source))
+        return _read_file(path), path.absolute().parent
+    raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+
+
+def _read_file(path: Path) -> onnx.ModelProto:
     try:
-        model = onnx.ModelProto.FromString(path.read_bytes() if path else bytes(source))  # type: ignore[arg-type]
-    except (OSError, DecodeError) as error:
-        raise ModelError(f"cannot read {path or 'the model'}: {error}") from error
-    return model, path.absolute().parent if path else None
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{path} is {'a folder, ' * stat.S_ISDIR(status.st_mode)}not a file")
+        with path.open("rb", buffering=0) as file:
+            _check_head(file.read(HEAD_BYTES), status.st_size, str(path))
+            file.seek(0)
+            return _parse(file.readall(), str(path))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def read_constant(proto: onnx.TensorProto, folder: Path | None) -> Constant:
-    """A tensor of the model. A large one is decoded only when it is needed."""
-    read = functools.partial(numpy_helper.to_array, proto, str(folder or ""))
-    constant = Constant(uuid.uuid4().hex, tuple(proto.dims), dtypes.from_onnx(proto.data_type), read)
-    return Constant.of(read()) if functools.reduce(int.__mul__, proto.dims, 1) <= _KEPT_ELEMENTS else constant
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    _check_head(data[:HEAD_BYTES], len(data), name)
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise ModelError(f"{name} has subgraphs or types nested past protobuf's limit") from error
+        raise ModelError(f"{name} is truncated or damaged, or is not an ONNX model{_text_of(data)}") from error
+
+
+def _check_head(head: bytes, size: int, name: str) -> None:
+    # A model starts with its IR version, field 1, which none of the signatures does.
+    if not head.startswith(b"\x08") and (what := identify(head)):
+        raise ModelError(f"{name} is not an ONNX model: it is {what}")
+    if size > MAX_FILE_BYTES:
+        raise ModelError(f"{name} is larger than 2 GB, which no ONNX file can be: save its weights as external data")
+
+
+def _text_of(data: bytes) -> str:
+    """The start of a file of plain text, which is often a server's error message."""
+    with contextlib.suppress(UnicodeDecodeError):
+        text = " ".join(data[:80].decode("ascii").split())
+        if text.isprintable():
+            return f": it starts with {text!r}"
+    return ""

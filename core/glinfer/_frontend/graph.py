@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import AttributeProto
+from onnx import AttributeProto, defs
 
-from glinfer._frontend.files import read_constant
+from glinfer._frontend.storage import Storage
+from glinfer._frontend.tensors import read_constant
 from glinfer.errors import ModelError
 from glinfer.ir import Constant, post_order
 
@@ -22,7 +22,7 @@ class Imports:
 
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
-    folder: Path | None
+    storage: Storage
     #: Put before the labels of the nodes, to say which node they are inside.
     prefix: str = ""
 
@@ -73,21 +73,49 @@ class Graph:
         )
 
 
-def imports_of(model: onnx.ModelProto, folder: Path | None) -> Imports:
-    functions = {(canonical(f.domain), f.name, f.overload): f for f in model.functions}
-    return Imports({canonical(opset.domain): opset.version for opset in model.opset_import}, functions, folder)
-
-
 def canonical(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+def functions_of(model: onnx.ModelProto) -> dict[tuple[str, str, str], onnx.FunctionProto]:
+    return {(canonical(f.domain), f.name, f.overload): f for f in model.functions}
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {canonical(opset.domain): opset.version for opset in owner.opset_import}
+
+
+def opset_of(domain: str, opsets: Mapping[str, int]) -> int:
+    """Graph optimisers often add nodes of a domain without importing it, and onnxruntime takes its newest opset."""
+    if domain in opsets:
+        return opsets[domain]
+    if not domain:
+        raise ModelError("it does not say which opset of ai.onnx it uses")
+    return defs.C.schema_version_map().get(domain, (1, 1))[1]
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    return f"{node.op_type} {node.name or next(filter(None, node.output), '')!r}"
+
+
+def constant_in(node: onnx.NodeProto) -> onnx.TensorProto | onnx.SparseTensorProto | None:
+    """The tensor of a Constant node that holds one."""
+    if node.op_type != "Constant" or canonical(node.domain) or len(node.attribute) != 1 or len(node.output) != 1:
+        return None
+    attribute = node.attribute[0]
+    if attribute.name == "sparse_value":
+        return attribute.sparse_tensor
+    return attribute.t if attribute.name == "value" else None
+
+
 def read_graph(proto: onnx.GraphProto, imports: Imports) -> Graph:
-    constants = {tensor.name: read_constant(tensor, imports.folder) for tensor in proto.initializer}
+    """A graph that is known to be well formed, with its Constant nodes as constants."""
+    constants = {tensor.name: read_constant(tensor, imports.storage) for tensor in proto.initializer}
+    constants |= {tensor.values.name: read_constant(tensor, imports.storage) for tensor in proto.sparse_initializer}
     nodes = []
     for node in proto.node:
-        if node.op_type == "Constant" and not canonical(node.domain) and [a.name for a in node.attribute] == ["value"]:
-            constants[node.output[0]] = read_constant(node.attribute[0].t, imports.folder)
+        if (tensor := constant_in(node)) is not None:
+            constants[node.output[0]] = read_constant(tensor, imports.storage)
         else:
             nodes.append(read_node(node, imports))
     inputs = tuple(value.name for value in proto.input if value.name not in constants)
@@ -96,17 +124,16 @@ def read_graph(proto: onnx.GraphProto, imports: Imports) -> Graph:
 
 
 def read_node(proto: onnx.NodeProto, imports: Imports) -> Node:
-    domain = canonical(proto.domain)
-    label = f"{imports.prefix}{proto.op_type} {proto.name or next(filter(None, proto.output), '')!r}"
-    if domain not in imports.opsets:
-        raise ModelError(f"{label} is in the domain {domain!r}, which the model does not import")
+    domain, label = canonical(proto.domain), imports.prefix + label_of(proto)
+    for attribute in proto.attribute:
+        if attribute.ref_attr_name or attribute.type == AttributeProto.UNDEFINED:
+            raise ModelError(f"the attribute {attribute.name!r} of {label} has no value")
     attributes = {attribute.name: _decode(attribute, imports) for attribute in proto.attribute}
     captures = [name for value in attributes.values() if isinstance(value, Graph) for name in value.captures]
     inputs, outputs = tuple(proto.input), tuple(proto.output)
     reads = tuple(dict.fromkeys(filter(None, (*inputs, *captures))))
-    return Node(
-        proto, imports, label, proto.op_type, domain, imports.opsets[domain], inputs, outputs, attributes, reads
-    )
+    opset = opset_of(domain, imports.opsets)
+    return Node(proto, imports, label, proto.op_type, domain, opset, inputs, outputs, attributes, reads)
 
 
 def _decode(attribute: AttributeProto, imports: Imports) -> Any:
@@ -115,8 +142,8 @@ def _decode(attribute: AttributeProto, imports: Imports) -> Any:
         return value.decode(errors="replace")
     if attribute.type == AttributeProto.STRINGS:
         return tuple(item.decode(errors="replace") for item in value)
-    if attribute.type == AttributeProto.TENSOR:
-        return read_constant(value, imports.folder).read()
+    if attribute.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR):
+        return read_constant(value, imports.storage).read()
     if attribute.type == AttributeProto.GRAPH:
         return read_graph(value, imports)
     return tuple(value) if isinstance(value, list) else value
@@ -132,7 +159,5 @@ def _ordered(nodes: Sequence[Node], outputs: Sequence[str], constants: Collectio
     needed = post_order([producers[name] for name in outputs if name in producers], sources)
     placed: dict[Node, bool] = {}
     for node in needed:
-        if any(source not in placed for source in sources(node)):
-            raise ModelError(f"the graph has a cycle through {node.label}")
         placed[node] = all(name in constants or placed.get(producers.get(name, node)) for name in node.reads)
     return tuple(post_order([*(node for node in nodes if placed.get(node) is False), *needed], sources))

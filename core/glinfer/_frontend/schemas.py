@@ -8,7 +8,7 @@ import onnx
 from onnx import defs, helper, shape_inference
 
 from glinfer import dtypes
-from glinfer._frontend.graph import Graph, Node, canonical, read_graph
+from glinfer._frontend.graph import Graph, Node, opsets_of, read_graph
 from glinfer.dtypes import DType
 from glinfer.errors import ModelError
 
@@ -61,7 +61,7 @@ def function_body(node: Node, signature: Signature) -> Graph | None:
     inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in (function.input, wanted))
     graph = helper.make_graph(function.node, function.name, inputs, outputs)
     _bind(graph, given, absent)
-    opsets = {**node.imports.opsets, **{canonical(o.domain): o.version for o in function.opset_import}}
+    opsets = {**node.imports.opsets, **opsets_of(function)}
     return read_graph(graph, replace(node.imports, opsets=opsets, prefix=f"{node.label} > "))
 
 

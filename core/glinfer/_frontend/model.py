@@ -1,0 +1,84 @@
+"""A model as a session keeps it: checked, its own copy, and with its weights apart from its structure."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import GraphProto, ModelProto, TensorProto
+
+from glinfer._frontend import files
+from glinfer._frontend.graph import Graph, Imports, constant_in, functions_of, opsets_of, read_graph
+from glinfer._frontend.storage import Storage
+from glinfer._frontend.tensors import SMALL_ELEMENTS
+from glinfer._frontend.validation import Use, validate
+from glinfer.errors import ModelError, UnsupportedError
+
+
+@dataclass(frozen=True)
+class Model:
+    """It can be pickled. The large tensors of `proto` only refer to `storage`."""
+
+    name: str
+    proto: ModelProto
+    storage: Storage
+    operators: list[Use]
+
+    def read_graph(self) -> Graph:
+        with _blaming(self.name):
+            return read_graph(self.proto.graph, Imports(opsets_of(self.proto), functions_of(self.proto), self.storage))
+
+
+def load(source: files.ModelSource) -> Model:
+    proto, folder = (source, None) if isinstance(source, ModelProto) else files.read_model(source)
+    name = files.name_of(source)
+    with _blaming(name):
+        operators = validate(proto)
+    storage = Storage(folder)
+    own = ModelProto(**_fields(proto, but=("graph", "training_info")))
+    _copy_without_weights(proto.graph, own.graph, storage)
+    return Model(name, own, storage, operators)
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, UnsupportedError) as error:
+        error.args = (f"cannot open {name}: {error}",)
+        raise
+
+
+def _copy_without_weights(graph: GraphProto, copy: GraphProto, storage: Storage) -> None:
+    """Field by field, since protobuf cannot copy a message of over 2 GB whole."""
+    copy.CopyFrom(GraphProto(**_fields(graph, but=("initializer", "node", "value_info"))))
+    for tensor in graph.initializer:
+        _copy_tensor(tensor, copy.initializer.add(), storage)
+    for node in graph.node:
+        if isinstance(value := constant_in(node), TensorProto):
+            attribute = node.attribute[0]
+            constant = copy.node.add(op_type=node.op_type, output=node.output)
+            _copy_tensor(value, constant.attribute.add(name=attribute.name, type=attribute.type).t, storage)
+        else:
+            copy.node.add().CopyFrom(node)
+
+
+def _copy_tensor(tensor: TensorProto, copy: TensorProto, storage: Storage) -> None:
+    inside = tensor.data_location != TensorProto.EXTERNAL and tensor.HasField("raw_data")
+    if inside and math.prod(tensor.dims) > SMALL_ELEMENTS:
+        copy.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+        storage.hold(tensor.raw_data, copy)
+    else:
+        copy.CopyFrom(tensor)
+
+
+def _fields(message: ModelProto | GraphProto, but: tuple[str, ...]) -> dict[str, Any]:
+    # Protobuf gives text that is not UTF-8 as bytes, which it will not take back.
+    return {
+        field.name: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for field, value in message.ListFields()
+        if field.name not in but
+    }

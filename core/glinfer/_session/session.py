@@ -1,0 +1,286 @@
+"""InferenceSession."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from glinfer._executor.runner import Context, Runner
+from glinfer._frontend.files import ModelSource
+from glinfer._frontend.graph import Graph
+from glinfer._frontend.model import Model, load
+from glinfer._frontend.schemas import find_schema
+from glinfer._registry import Registry
+from glinfer._session.devices import open_device
+from glinfer._session.feeds import Feeds, Foreign, listed
+from glinfer._session.interface import ModelMetadata, NodeArg
+from glinfer._session.options import Options, several
+from glinfer._session.results import Results
+from glinfer.backend import DeviceInfo
+from glinfer.errors import BackendError, GlinferError, InputError, UnsupportedError
+
+#: How many different choices of outputs and overridden initializers keep their plans.
+_RUNNERS_KEPT = 8
+_FIRST_IR_WITH_OVERRIDES = 4
+_NO_TARGETS: Mapping[str, Any] = {}
+_live: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
+
+
+class InferenceSession:
+    """A model, opened on a device. Any thread may use it, and its runs take turns.
+
+    `model` is a path, bytes or an `onnx.ModelProto`. `backend` is "auto" or a backend's name, and `device` an index
+    or part of a name. With `host_fallback=False`, a node that would be computed on the host raises. `plugins` adds
+    modules, module names or operators to this session alone, and `block_plugins` names installed ones to leave out.
+    `max_loop_iterations` bounds every Loop. Other keywords go to the backend.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        backend: str = "auto",
+        host_fallback: bool = True,
+        *,
+        device: int | str | None = None,
+        precision: str = "float32",
+        plugins: Iterable[object] = (),
+        block_plugins: Iterable[str] = (),
+        max_loop_iterations: int | None = None,
+        **backend_options: Any,
+    ) -> None:
+        added, blocked = several(plugins), several(block_plugins)
+        options = Options(
+            backend, host_fallback, device, precision, added, blocked, max_loop_iterations, backend_options
+        )
+        try:
+            self._open(load(model), options)
+        except GlinferError:
+            raise
+        except Exception as error:
+            raise _as_glinfer_error(error) from error
+
+    def _open(self, model: Model, options: Options) -> None:
+        registry = options.registry()
+        _check_operators(model, registry)
+        graph = model.read_graph()
+        shared = options.shared()
+        device = open_device(registry, options.backend, shared, options.of_backend.keys(), options.host_fallback)
+        self._context = Context(registry, device, shared, options.host_fallback)
+        self._finalizer = weakref.finalize(self, _release, self._context)
+        self._options, self._proto = options, model.proto
+        self._loaded: tuple[Model, Graph] | None = model, graph
+        self._outputs = dict.fromkeys(graph.outputs)
+        self._all_outputs = graph.outputs
+        overridable = model.proto.ir_version >= _FIRST_IR_WITH_OVERRIDES
+        inputs = [value for value in graph.proto.input if overridable or value.name not in graph.constants]
+        self._defaults = {value.name for value in inputs if value.name in graph.constants}
+        self._feeds = Feeds(inputs, self._defaults, device)
+        self._inputs = inputs
+        self._runners: dict[tuple[tuple[str, ...], tuple[str, ...]], Runner] = {}
+        self._lock = threading.RLock()
+        self._forked_in_a_run = False
+        _live.add(self)
+
+    @property
+    def device(self) -> DeviceInfo:
+        """The backend and the device in use."""
+        return self._context.device.info
+
+    @property
+    def host_nodes(self) -> dict[str, str]:
+        """The nodes that have run on the host so far, each with the reason."""
+        return dict(self._context.host_nodes)
+
+    @property
+    def plugin_failures(self) -> dict[str, str]:
+        """The broken plugins, each with what is wrong."""
+        return self._context.registry.failures
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that have no initializer."""
+        return [NodeArg.of(value) for value in self._inputs if value.name not in self._defaults]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have an initializer, and so need not be fed."""
+        return [NodeArg.of(value) for value in self._inputs if value.name in self._defaults]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg.of(value) for value in self._proto.graph.output]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata.of(self._proto)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        keep_on_device: Collection[str] = (),
+        into: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them, as new arrays.
+
+        Those in `keep_on_device` are DeviceTensors, which any session can be fed. `into` maps outputs to arrays, or
+        to the device's own buffers or textures: each is written there, and its target stands in its place.
+        """
+        try:
+            names = self._all_outputs if output_names is None else self._known(output_names) or self._all_outputs
+            kept = self._known(keep_on_device) if keep_on_device else ()
+            targets = dict(zip(self._known(into), into.values(), strict=True)) if into else _NO_TARGETS
+            values, overridden = self._feeds.check(input_feed)
+            # Taken outside the device's thread, which then never waits, and which finishes a run that Ctrl-C left.
+            with self._lock:
+                self._check_usable()
+                return self._context.device.call(lambda: self._run(names, values, overridden, kept, targets))
+        except GlinferError:
+            raise
+        except Exception as error:
+            raise _as_glinfer_error(error) from error
+
+    async def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        keep_on_device: Collection[str] = (),
+        into: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """`run`, on another thread. A run that is cancelled still goes to its end."""
+        import asyncio  # slow to import, and free once a loop is running
+
+        return await asyncio.to_thread(self.run, output_names, input_feed, keep_on_device=keep_on_device, into=into)
+
+    def _known(self, output_names: Iterable[str]) -> tuple[str, ...]:
+        names = several(output_names)
+        if unknown := [name for name in names if not isinstance(name, str) or name not in self._outputs]:
+            raise InputError(f"the model has no output {listed(unknown)}: its outputs are {listed(self._outputs)}")
+        return names
+
+    def _check_usable(self) -> tuple[Model, Graph]:
+        if self._loaded is None:
+            raise GlinferError("the session is closed")
+        if self._forked_in_a_run:
+            raise BackendError("this process was forked while the session was running: start workers with spawn")
+        return self._loaded
+
+    @property
+    def _graph(self) -> Graph:
+        return self._check_usable()[1]
+
+    def _run(
+        self,
+        names: tuple[str, ...],
+        values: dict[str, Any],
+        overridden: tuple[str, ...],
+        kept: tuple[str, ...],
+        targets: Mapping[str, Any],
+    ) -> list[Any]:
+        device = self._context.device
+        adopted = []
+        for name, value in values.items():
+            if type(value) is Foreign:
+                values[name] = value.adopt(device)
+                adopted.append(values[name])
+        results = Results(device, values.values(), adopted)
+        if not (kept or targets):
+            return list(map(results.to_host, self._runner(names, overridden).run(values, frozenset(names))))
+        wanted = (*names, *(name for name in targets if name not in names))
+        computed = self._runner(wanted, overridden).run(values, frozenset(names).difference(kept, targets))
+        made = dict(zip(wanted, computed, strict=True))
+        # Everything is taken before anything is written, since a target may also be a feed.
+        taken = [results.keep(made[n]) if n in kept or n in targets else results.to_host(made[n]) for n in wanted]
+        for position, name in enumerate(wanted):
+            if name in targets:
+                taken[position] = results.write(name, taken[position], targets[name])
+        return taken[: len(names)]
+
+    def _runner(self, names: tuple[str, ...], overridden: tuple[str, ...]) -> Runner:
+        key = names, overridden
+        runner = self._runners.pop(key, None) or Runner(self._graph.select(names, overridden), self._context)
+        self._runners[key] = runner
+        if len(self._runners) > _RUNNERS_KEPT:
+            self._runners.pop(next(iter(self._runners))).close()
+        return runner
+
+    def close(self) -> None:
+        """Wait for any run, then free the plans, the weights and the device. Closing again does nothing."""
+        with self._lock:
+            if self._loaded is None:
+                return
+            self._loaded = None
+            try:
+                with contextlib.suppress(BackendError):  # a device that is lost, or the parent's, has nothing to free
+                    self._context.device.call(self._close_plans)
+            finally:
+                self._runners = {}
+                self._finalizer()
+
+    def _close_plans(self) -> None:
+        for runner in self._runners.values():
+            runner.close()
+        self._context.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> tuple[Model, Options]:
+        model, _ = self._check_usable()
+        options = self._options.portable()
+        for name, value in options.of_backend.items():
+            try:
+                pickle.dumps(value)
+            except Exception as error:
+                raise InputError(f"a session with the option {name} cannot be pickled: {error}") from error
+        return model, options
+
+    def __setstate__(self, state: tuple[Model, Options]) -> None:
+        self._open(*state)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._loaded is None else f"on {self.device.backend}: {self.device.name}"
+        return f"<InferenceSession {self._proto.graph.name!r}, {state}>"
+
+
+def _check_operators(model: Model, registry: Registry) -> None:
+    unknown = [
+        f"{use.op_type} (domain {use.domain or 'ai.onnx'}, opset {use.opset})"
+        for use in model.operators
+        if not any(contract.since <= use.opset for contract in registry.operators.get((use.domain, use.op_type), ()))
+        if find_schema(*use) is None
+    ]
+    if unknown:
+        raise UnsupportedError(
+            registry.explain(f"{model.name} has unknown operators: {', '.join(unknown)}. A plugin can add them")
+        )
+
+
+def _as_glinfer_error(error: Exception) -> GlinferError:
+    if isinstance(error, MemoryError):
+        return BackendError(f"out of host memory: {error}")
+    return GlinferError(f"an internal error, in glinfer or in a plugin: {error!r}")
+
+
+def _release(context: Context) -> None:
+    """Any thread may do this, a collector's too."""
+    context.forget()
+    context.device.close()
+
+
+def _after_fork() -> None:
+    for session in _live:
+        if session._lock.acquire(blocking=False):
+            session._lock.release()
+        else:  # its holder did not come along
+            session._lock, session._forked_in_a_run = threading.RLock(), True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
