@@ -36,10 +36,13 @@ class NodeInfo:
     opset: int
     #: For each of the node's outputs, whether the model names it.
     outputs: tuple[bool, ...]
-    #: Makes a subgraph of the operator's own: `subgraph(key, build)` calls `build` once for a node and a key.
-    subgraph: Callable[[Hashable, Callable[[], onnx.GraphProto]], Subgraph]
+    #: `compute(function, *values, **settings)` applies a function of tensors, which gives a tensor or a list. In a
+    #: control operator it runs on the device, and is planned once for the function and its hashable settings.
+    compute: Callable[..., Any]
     #: The session's options.
     options: Mapping[str, Any]
+    #: What the node keeps from one run to the next, such as a random generator.
+    state: dict[Hashable, Any]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,16 @@
 """Nodes that run in NumPy: by their host contract, or else by ONNX's reference implementation."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from glinfer._frontend.graph import Graph, Node
+from glinfer._frontend.graph import Node
 from glinfer._plan.lowering import bind_node, planning_value
 from glinfer._registry import Registry
 from glinfer.backend import DeviceTensor
-from glinfer.contracts import Subgraph
+from glinfer.dtypes import Array
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant
 
@@ -28,14 +28,21 @@ def run_on_host(node: Node, inputs: list[Any], registry: Registry, options: Mapp
     contract = registry.operator(node.domain, node.op_type, node.opset, "host")
     with np.errstate(all="ignore"):
         if contract is not None:
-            results = contract._invoke(inputs, *bind_node(node, _no_subgraphs, options), planning_value)
+            unread = {n for n, (_, role) in enumerate(contract._parameters) if role == "outline"}
+            arrays = [_blank(value) if n in unread else on_host(value) for n, value in enumerate(inputs)]
+            results = contract._invoke(arrays, *bind_node(node, _no_device, _no_device, options), planning_value)
         else:
-            results = _reference(node, inputs)
+            results = _reference(node, on_host(inputs))
     return [_owned(result) for result in results]
 
 
-def _no_subgraphs(graph: Graph) -> Subgraph:
-    raise UnsupportedError("a host operator cannot have a subgraph")
+def _blank(value: Any) -> Array:
+    """An array with the shape and the type of a value, which is not read back."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+
+
+def _no_device(*arguments: Any, **settings: Any) -> NoReturn:
+    raise UnsupportedError("a host operator cannot run a subgraph or compute on the device")
 
 
 def _reference(node: Node, inputs: list[Any]) -> list[Any]:

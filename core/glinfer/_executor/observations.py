@@ -105,13 +105,15 @@ class Observations:
         self._holds = self.guards.checker()
         return tuple(self._symbols)
 
-    def match(self, values: Mapping[str, Any]) -> tuple[int, ...] | None:
+    def match(self, values: dict[str, Any]) -> tuple[int, ...] | None:
         """The symbols' values in another run, if the plan serves it."""
         sizes: list[int] = []
         for name, outline in self._outlines.items():
             if _outline(values[name], sizes) != outline:
                 return None
         for path, contents in self._peeked.items():
+            if isinstance(values[path[0]], DeviceTensor):
+                values[path[0]] = values[path[0]].numpy()  # once, however many plans are tried
             if _contents(value_at(values, path), sizes) != contents:
                 return None
         key = tuple(sizes)

@@ -14,25 +14,31 @@ from glinfer._executor.host import on_host, run_on_host
 from glinfer._executor.observations import Observations
 from glinfer._executor.plan import Plan
 from glinfer._frontend.graph import Graph, Node
+from glinfer._frontend.schemas import local_function
 from glinfer._plan.lowering import (
     Lowering,
     NeedsHostError,
+    Part,
     RefusedError,
     bind_node,
     blaming,
     body_of,
     call_body,
+    part_of,
     planning_value,
-)  # fmt: skip
+)
 from glinfer._registry import Registry
 from glinfer.backend import Device
+from glinfer.backend.worker import stop_if_interrupted
+from glinfer.contracts import Operator
+from glinfer.dtypes import is_float
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Tensor, hint
 from glinfer.ir.graph import constant
 from glinfer.ir.known import NeedsRunError
 
 _log = logging.getLogger("glinfer")
-_PLANS_KEPT = 16
+_PLANS_KEPT = 32
 _NOTHING: frozenset[str] = frozenset()
 _READ_BACK_ELEMENTS = 64
 
@@ -67,15 +73,22 @@ class Context:
         if not lowered or self.device.info.kind == "host":
             return run_on_host(node, inputs, self.registry, self.options)
         named = tuple(filter(None, node.outputs))
-        alone = node.memo.setdefault("alone", Graph(onnx.GraphProto(), node.reads, named, {}, (node,)))
-        feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
-        results = iter(self.on_numpy.runner(alone).run(feeds, frozenset(named)))
+        if "alone" not in node.memo:
+            node.memo["alone"] = Graph(onnx.GraphProto(), node.reads, named, {}, (node,))
+        feeds = {name: on_host(value) for name, value in zip(node.inputs, inputs, strict=True) if name}
+        results = iter(self.on_numpy.runner(node.memo["alone"]).run(feeds, frozenset(named)))
         return [on_host(next(results)) if name else None for name in node.outputs]
 
     def close(self) -> None:
         for runner in self._runners.values():
             runner.close()
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop the runners, which refer back to this context, without touching the device."""
         self._runners.clear()
+        if "on_numpy" in vars(self):
+            self.on_numpy.forget()
 
 
 @dataclass(frozen=True)
@@ -98,6 +111,7 @@ class _Nested:
         return self.runner.graph.proto
 
     def __call__(self, *inputs: Any) -> list[Any]:
+        stop_if_interrupted()
         graph = self.runner.graph
         captured = {name: self.outer[name] for name in graph.captures}
         return self.runner.run(captured | dict(zip(graph.inputs, inputs, strict=True)))
@@ -135,7 +149,7 @@ class Runner:
                     stage.plan.close()
         self._stages.clear()
 
-    def _stage_at(self, position: int, values: Mapping[str, Any]) -> tuple[_Stage, tuple[int, ...]]:
+    def _stage_at(self, position: int, values: dict[str, Any]) -> tuple[_Stage, tuple[int, ...]]:
         stages = self._stages.setdefault(position, [])
         for rank, stage in enumerate(stages):
             symbols = stage.seen.match(values)
@@ -162,8 +176,12 @@ class Runner:
 
         end, obstacle = start, None
         while end < len(graph.nodes) and obstacle is None:
+            node = graph.nodes[end]
             try:
-                traced.update(lowering.lower(graph.nodes[end], lookup))
+                # A plan is tied to the length of each sequence that it sees, and a loop may change that every time.
+                if any(isinstance(values.get(name), list) for name in node.reads) and self._control(node):
+                    raise NeedsRunError
+                traced.update(lowering.lower(node, lookup))
                 end += 1
             except (NeedsRunError, NeedsHostError) as error:
                 obstacle = type(error)(*error.args)  # a copy, without the frames that hold this run's values
@@ -189,16 +207,23 @@ class Runner:
         def nested(graph: Graph) -> _Nested:
             return _Nested(context.runner(graph), values)
 
+        def compute(function: Callable[..., Any], *operands: Any, **settings: Any) -> Any:
+            return nested(part_of(node, function, len(operands), settings))(*operands)[0]
+
         with blaming(node):
-            control = context.registry.operator(node.domain, node.op_type, node.opset, "control")
-            if control is not None:
-                results = control._invoke(inputs, *bind_node(node, nested, context.options), _host_value)
+            if control := self._control(node):
+                results = control._invoke(inputs, *bind_node(node, nested, compute, context.options), _host_value)
             elif isinstance(obstacle, NeedsRunError) and (body := body_of(node, inputs)) is not None:
                 results = call_body(node, body, inputs, nested(body))
             else:
                 self._report(node, " ".join(str(obstacle).split()) or "its shapes depend on its data")
-                results = context.compute_on_host(node, on_host(inputs), lowered=isinstance(obstacle, RefusedError))
+                results = context.compute_on_host(node, inputs, lowered=isinstance(obstacle, RefusedError))
             values.update({name: results[position] for position, name in enumerate(node.outputs) if name})
+
+    def _control(self, node: Node) -> Operator | None:
+        if isinstance(node, Part) or local_function(node):
+            return None
+        return self._context.registry.operator(node.domain, node.op_type, node.opset, "control")
 
     def _report(self, node: Node, reason: str) -> None:
         if not self._context.host_fallback:
@@ -214,4 +239,7 @@ def _host_value(role: str, value: Any) -> Any:
 
 
 def _is_small(value: Any) -> bool:
-    return isinstance(value, Tensor) and hint(value.size) <= _READ_BACK_ELEMENTS
+    """Whether a value may be a shape, a scale or a condition, which the next stage reads on the host."""
+    if not isinstance(value, Tensor):
+        return False
+    return hint(value.size) <= _READ_BACK_ELEMENTS and (value.ndim <= 1 or not is_float(value.dtype))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,23 @@ import onnx
 
 from glinfer import dtypes
 from glinfer._frontend import schemas
-from glinfer._frontend.graph import Graph, Node, read_graph
+from glinfer._frontend.graph import Graph, Node
 from glinfer._plan.folding import fold
 from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.contracts import NodeInfo, Subgraph
-from glinfer.errors import GlinferError, ModelError, UnsupportedError
-from glinfer.ir import Constant, Depends, Tensor
+from glinfer.errors import BackendError, GlinferError, ModelError, UnsupportedError
+from glinfer.ir import Constant, Depends, Tensor, hint, upper_bound
 from glinfer.ir.graph import constant, label_new, map_
 from glinfer.ir.known import NeedsRunError, known_array, known_values
 
 #: Gives the value of a name: a Tensor, a list of them (a sequence), or None (an empty optional).
 Lookup = Callable[[str], Any]
+#: Indices are 32 bits wide.
+_MAX_ELEMENTS = 2**31 - 1
+#: The most that a node may make out of a few numbers, as ConstantOfShape, Expand, Tile and Range do.
+_MAX_GENERATED_BYTES = 2**30
+_MAX_GROWTH = 16
 
 
 class NeedsHostError(Exception):
@@ -45,6 +50,8 @@ def blaming(node: Node) -> Iterator[None]:
             error.node = node.label  # type: ignore[attr-defined]
             error.args = (f"{node.label}: {error}",)
         raise
+    except MemoryError as error:
+        raise BackendError(f"{node.label}: the host is out of memory: {error}") from error
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"{node.label} cannot take its inputs and attributes: {error!r}") from error
 
@@ -68,25 +75,42 @@ def call_body(node: Node, body: Graph, inputs: Sequence[Any], call: Callable[...
 
 
 def bind_node(
-    node: Node, wrap: Callable[[Graph], Subgraph], options: Mapping[str, Any]
+    node: Node, wrap: Callable[[Graph], Subgraph], compute: Callable[..., Any], options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], Callable[[], NodeInfo]]:
     """The attributes and the NodeInfo for a contract, with graphs made callable by `wrap`."""
 
-    def subgraph(key: Hashable, build: Callable[[], onnx.GraphProto]) -> Subgraph:
-        if ("subgraph", key) not in node.memo:
-            opsets = {**node.imports.opsets, "": 21, "glinfer": 1}
-            node.memo["subgraph", key] = read_graph(
-                build(), replace(node.imports, opsets=opsets, prefix=f"{node.label} > ")
-            )
-        return wrap(node.memo["subgraph", key])
+    def info() -> NodeInfo:
+        return NodeInfo(node.opset, tuple(map(bool, node.outputs)), compute, options, node.memo.setdefault("state", {}))
 
-    attributes = {name: wrap(value) if isinstance(value, Graph) else value for name, value in node.attributes.items()}
-    return attributes, lambda: NodeInfo(node.opset, tuple(map(bool, node.outputs)), subgraph, options)
+    return {name: wrap(value) if isinstance(value, Graph) else value for name, value in node.attributes.items()}, info
+
+
+@dataclass(eq=False)
+class Part(Node):
+    """A share of a control operator's work: a function of tensors, in the place of a contract."""
+
+    function: Callable[..., Any] = field(kw_only=True)
+
+
+def part_of(node: Node, function: Callable[..., Any], arity: int, settings: Mapping[str, Any]) -> Graph:
+    """The graph that applies a function of tensors on behalf of a node."""
+    key = "part", function, arity, *settings.items()
+    if key not in node.memo:
+        inputs, outputs = tuple(f"operand {n}" for n in range(arity)), ("result",)
+        identity = node.proto, node.imports, node.label, node.op_type, node.domain, node.opset
+        part = Part(*identity, inputs, outputs, {}, inputs, function=functools.partial(function, **settings))
+        node.memo[key] = Graph(onnx.GraphProto(), inputs, outputs, {}, (part,))
+    graph: Graph = node.memo[key]
+    return graph
+
+
+def _compute_in_line(function: Callable[..., Any], *values: Any, **settings: Any) -> Any:
+    return function(*(constant(x) if isinstance(x, np.ndarray) else x for x in values), **settings)
 
 
 def planning_value(role: str, value: Any) -> Any:
     """An input or an attribute as `T.Known`, `T.Ints` or `T.Int`."""
-    if role == "known":
+    if role in ("known", "outline"):
         return known_array(value) if isinstance(value, Tensor) else np.asarray(value)
     items = (known_values(value) if isinstance(value, Tensor) else np.asarray(value)).ravel().tolist()
     items = [int(item) if isinstance(item, float | bool) else item for item in items]
@@ -140,14 +164,17 @@ class Lowering:
         with blaming(node):
             key = "types", signature_of(inputs)
             if key not in node.memo:
-                node.memo[key] = {} if schemas.local_function(node) else schemas.output_types(node, key[1])
+                has_schema = not isinstance(node, Part) and not schemas.local_function(node)
+                node.memo[key] = schemas.output_types(node, key[1]) if has_schema else {}
             try:
                 results = self._expand(node, inputs, lookup)
                 if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
                     raise NeedsHostError(f"its lowering gives only {len(results)} outputs")
                 named = zip(node.outputs, results, strict=False)
                 outputs = {name: _typed(value, node.memo[key].get(name)) for name, value in named if name}
-                self._admit(node, tensors_in(list(outputs.values())))
+                made = tensors_in(list(outputs.values()))
+                _check_sizes(made, inputs)
+                self._admit(node, made)
             except NeedsHostError:
                 if not self._can_fold(node, inputs):
                     raise
@@ -156,13 +183,16 @@ class Lowering:
         return outputs
 
     def _expand(self, node: Node, inputs: list[Any], lookup: Lookup) -> list[Any]:
+        if isinstance(node, Part):
+            return [node.function(*inputs)]
         find = functools.partial(self.registry.operator, node.domain, node.op_type, node.opset)
         wrap = functools.partial(_Inlined, lowering=self, outer=lookup)
         reason = "it is computed in NumPy"
         if not schemas.local_function(node):
             if contract := find("lowering"):
+                bound = bind_node(node, wrap, _compute_in_line, self.options)
                 try:
-                    return contract._invoke(inputs, *bind_node(node, wrap, self.options), planning_value)
+                    return contract._invoke(inputs, *bound, planning_value)
                 except UnsupportedError as error:
                     reason = str(error)
             if find("control"):
@@ -198,6 +228,20 @@ class Lowering:
         host = self.registry.operator(node.domain, node.op_type, node.opset, "host")
         has_graphs = any(isinstance(value, Graph) for value in node.attributes.values())
         return not (has_graphs or (host and host.random) or any(x.depends == Depends.DATA for x in tensors_in(inputs)))
+
+
+def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:
+    """Refuse an absurd tensor now, while it is only a formula."""
+    for tensor in outputs:
+        itemsize = tensor.dtype.itemsize
+        if upper_bound(tensor.size) * itemsize <= _MAX_GENERATED_BYTES or isinstance(tensor.source, Constant):
+            continue
+        described = f"a tensor of shape {[hint(n) for n in tensor.shape]} is too large"
+        if tensor.size > _MAX_ELEMENTS:
+            raise ModelError(f"{described}: the limit is {_MAX_ELEMENTS:,} elements")
+        grown = hint(tensor.size) > _MAX_GROWTH * sum(hint(x.size) for x in tensors_in(inputs))
+        if tensor.depends != Depends.DATA and grown and tensor.size * itemsize > _MAX_GENERATED_BYTES:
+            raise ModelError(f"{described}: the limit for a generated constant is {_MAX_GENERATED_BYTES >> 30} GiB")
 
 
 def _nested(function: Callable[[Any], Any], value: Any) -> Any:

@@ -13,6 +13,13 @@ FORK_ADVICE = (
     "the GPU was opened before this process was forked, and cannot be used in the child: "
     'start workers with spawn, as in multiprocessing.get_context("spawn")'
 )
+_serving = threading.local()
+
+
+def stop_if_interrupted() -> None:
+    """On a worker's thread, raise if the caller has stopped waiting. Long work calls this between its steps."""
+    if getattr(_serving, "abandoned", None):
+        raise KeyboardInterrupt
 
 
 class Worker:
@@ -25,7 +32,7 @@ class Worker:
         self._thread.start()
 
     def call(self, function: Callable[[], _Result]) -> _Result:
-        """Run a function on the thread and wait. After Ctrl-C the function still runs to its end."""
+        """Run a function on the thread and wait. After Ctrl-C it runs on until it calls `stop_if_interrupted`."""
         if os.getpid() != self._process:
             raise BackendError(FORK_ADVICE)
         if threading.get_ident() == self._thread.ident:
@@ -35,16 +42,23 @@ class Worker:
         done = threading.Lock()
         done.acquire()
         outcome: list[Any] = [None, None]
+        abandoned: list[bool] = []
 
         def job() -> None:
+            _serving.abandoned = abandoned
             try:
                 outcome[0] = function()
             except BaseException as error:
                 outcome[1] = error
+            _serving.abandoned = None
             done.release()
 
-        self._jobs.put(job)
-        done.acquire()
+        try:
+            self._jobs.put(job)
+            done.acquire()
+        except BaseException:
+            abandoned.append(True)
+            raise
         if outcome[1] is not None:
             raise outcome.pop()
         result: _Result = outcome[0]
