@@ -12,7 +12,7 @@ from glinfer._plan.checks import range_checks
 from glinfer._plan.folding import fold
 from glinfer._plan.scheduling import make_schedule
 from glinfer._registry import Registry
-from glinfer.backend import Device, Executable, Schedule
+from glinfer.backend import Device, DeviceTensor, Executable, Schedule
 from glinfer.errors import InputError
 from glinfer.ir import Constant, Depends, Sym, Tensor
 from glinfer.ir.known import known_values
@@ -89,6 +89,8 @@ class Plan:
             outputs = self.executable.run(symbols, self.inputs(values), self._keep[to_host])
         for label, maker, limits in self._checks:
             made = maker(values, symbols, outputs)
+            if isinstance(made, DeviceTensor) and made.defer_range_check(label, *limits(*symbols)):
+                continue
             indices = made.read() if isinstance(made, Constant) else np.asarray(made)
             try:
                 check_range(int(indices.min()), int(indices.max()), *limits(*symbols))

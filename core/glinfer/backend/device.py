@@ -49,10 +49,16 @@ class DeviceTensor(ABC):
 
     shape: tuple[int, ...]
     dtype: DType
+    #: Where it lies. The session that hands it out sets this.
+    device: DeviceInfo | None = None
 
     @abstractmethod
     def numpy(self) -> Array:
         """A copy on the host. Any thread may call it."""
+
+    def defer_range_check(self, label: str, low: int, high: int) -> bool:
+        """Whether it takes over checking that its elements lie in `low..high`, as one that has no data yet must."""
+        return False
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
