@@ -162,7 +162,7 @@ def conv_transpose(
 
 def _transposed(slide: Slide, extra: int, length: Size | None, auto_pad: str) -> Slide:
     """From a slide that holds the input's length, the one over the result."""
-    whole = (slide.length - 1) * slide.stride + slide.reach + extra
+    whole = slide.span + extra
     if is_same_padded(auto_pad) and length is None:
         length = slide.length * slide.stride
     if length is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from glinfer import dtypes
 from glinfer import tensor as T
-from glinfer._ops.sliding import Slide, Window, is_inside
+from glinfer._ops.sliding import Slide, Window, is_inside, slides_over
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError
@@ -52,6 +52,25 @@ def _where_maxima_lie(x: Tensor, maxima: Tensor, window: Window, column_major: b
         return offset + (i[0] * x.shape[1] + i[1]) * area
 
     return T.map(maxima.shape, index, dtypes.INT64)
+
+
+@OPERATORS.op("MaxUnpool", since=9)
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    shape: T.Ints = (),
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    slides = slides_over(x.shape[2:], kernel_shape, strides, None, pads)
+    shape = shape or (*x.shape[:2], *(slide.span - slide.before - slide.after for slide in slides))
+    if indices.shape != x.shape or len(shape) != x.ndim:
+        raise ModelError(f"cannot unpool {list(x.shape)} to {list(shape)} with indices of {list(indices.shape)}")
+    size = T.product(shape)
+    targets = T.reshape(T.positions(indices, size, from_end=False), (1, x.size))
+    return T.reshape(T.scatter(T.full((1, size, 1), 0, x.dtype), targets, T.reshape(x, (1, x.size, 1))), shape)
 
 
 @OPERATORS.op("AveragePool", since=7)

@@ -11,34 +11,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
-from onnx import helper
-
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.interpolation import blend, linear_taps, split_coordinate
 from glinfer._ops.operands import one_of
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
-from glinfer.errors import ModelError, UnsupportedError
+from glinfer.errors import ModelError
+from glinfer.ir.known import known_values
 from glinfer.tensor import Expr, Size, Tensor
 
 OPERATORS = Table()
-
-
-def _measured_first(node: NodeInfo, name: str, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
-    """Run the internal operator `name` with the loop bounds that its companion, `name`Bounds, gives."""
-
-    def build() -> onnx.GraphProto:
-        names = [f"input{n}" for n in range(len(inputs))]
-        nodes = [
-            helper.make_node(f"{name}Bounds", names, ["bounds"], domain="glinfer", **attributes),
-            helper.make_node(name, [*names, "bounds"], ["pooled"], domain="glinfer", **attributes),
-        ]
-        declare = helper.make_empty_tensor_value_info
-        return helper.make_graph(nodes, name, list(map(declare, names)), [declare("pooled")])
-
-    return node.subgraph(name, build)(*inputs)[0]
 
 
 def _greatest(counts: Tensor) -> Tensor:
@@ -48,7 +31,7 @@ def _greatest(counts: Tensor) -> Tensor:
 
 
 def _check_regions(x: Tensor, rois: Tensor, columns: int) -> None:
-    if x.ndim != 4 or rois.ndim != 2 or rois.shape[1] != columns:
+    if len(x.shape) != 4 or len(rois.shape) != 2 or rois.shape[1] != columns:
         raise ModelError(f"expected an image of rank 4 and {columns} numbers a region, not {x.shape} and {rois.shape}")
 
 
@@ -76,27 +59,20 @@ class _Alignment:
         return start, length, samples
 
 
-def _alignment_of(node: NodeInfo, attributes: dict[str, Any]) -> dict[str, Any]:
-    return attributes if node.opset >= 16 else {"coordinate_transformation_mode": "output_half_pixel", **attributes}
-
-
 @OPERATORS.op("RoiAlign", since=10)
-def roi_align(x: Tensor, rois: Tensor, images: Tensor, *, node: NodeInfo, **attributes: Any) -> Tensor:
-    samples = attributes.get("sampling_ratio", 0)
-    if samples <= 0:
-        raise UnsupportedError("the number of samples depends on the regions")
-    return _roi_align(x, rois, images, (samples, samples), **_alignment_of(node, attributes))
-
-
 @OPERATORS.op("RoiAlign", since=10, kind="control")
-def adaptive_roi_align(*inputs: Any, node: NodeInfo, **attributes: Any) -> Any:
-    return _measured_first(node, "RoiAlign", inputs, _alignment_of(node, attributes))
-
-
-@OPERATORS.op("RoiAlignBounds", domain="glinfer")
-def _roi_align_bounds(x: Tensor, rois: Tensor, images: Tensor, **attributes: Any) -> Tensor:
+def roi_align(x: Any, rois: Any, images: Any, *, node: NodeInfo, **attributes: Any) -> Any:
     _check_regions(x, rois, 4)
+    if node.opset < 16:
+        attributes["coordinate_transformation_mode"] = "output_half_pixel"
     alignment = _Alignment(**attributes)
+    bounds = node.compute(_most_samples, rois, alignment=alignment)
+    return node.compute(_aligned, x, rois, images, bounds, alignment=alignment)
+
+
+def _most_samples(rois: Tensor, *, alignment: _Alignment) -> Tensor:
+    if alignment.sampling_ratio > 0:
+        return T.full([2], alignment.sampling_ratio, dtypes.INT32)
 
     def samples(region: Expr, axis: Expr) -> Any:
         return T.where(axis == 0, *(alignment.bins(rois, region, n)[2] for n in (0, 1)))
@@ -104,12 +80,9 @@ def _roi_align_bounds(x: Tensor, rois: Tensor, images: Tensor, **attributes: Any
     return _greatest(T.map((rois.shape[0], 2), samples))
 
 
-@OPERATORS.op("RoiAlign", domain="glinfer")
-def _roi_align(x: Tensor, rois: Tensor, images: Tensor, bounds: T.Ints, **attributes: Any) -> Tensor:
-    _check_regions(x, rois, 4)
+def _aligned(x: Tensor, rois: Tensor, images: Tensor, bounds: Tensor, *, alignment: _Alignment) -> Tensor:
     if images.shape != rois.shape[:1]:
         raise ModelError(f"{rois.shape[0]} regions cannot have batch indices of the shape {list(images.shape)}")
-    alignment = _Alignment(**attributes)
     image_of = T.positions(images, x.shape[0], from_end=False)
     shape = (rois.shape[0], x.shape[1], alignment.output_height, alignment.output_width)
     averages = alignment.mode == "avg"
@@ -133,7 +106,7 @@ def _roi_align(x: Tensor, rois: Tensor, images: Tensor, bounds: T.Ints, **attrib
         weighted = (read(row, column) * (up * across) for (row, up), (column, across) in itertools.product(*taps))
         return T.where(taken, T.where(inside, functools.reduce(T.maximum, weighted), 0), -math.inf)
 
-    pooled = T.reduce("add" if averages else "max", shape, bounds, sample)
+    pooled = T.reduce("add" if averages else "max", shape, known_values(bounds).tolist(), sample)
 
     def finished(*i: Expr) -> Any:
         rows, columns = (alignment.bins(rois, i[0], axis)[2] for axis in (0, 1))
@@ -153,15 +126,15 @@ def _round_away(value: Expr) -> Any:
     return T.trunc(value + T.cast(T.where(value < 0, -0.5, 0.5), value.dtype))
 
 
+@OPERATORS.op("MaxRoiPool")
 @OPERATORS.op("MaxRoiPool", kind="control")
-def max_roi_pool(*inputs: Any, node: NodeInfo, **attributes: Any) -> Any:
-    return _measured_first(node, "MaxRoiPool", inputs, attributes)
-
-
-@OPERATORS.op("MaxRoiPoolBounds", domain="glinfer")
-def _max_roi_pool_bounds(x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
+def max_roi_pool(x: Any, rois: Any, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0, node: NodeInfo) -> Any:
     _check_regions(x, rois, 5)
+    settings = {"pooled_shape": tuple(pooled_shape), "spatial_scale": spatial_scale}
+    return node.compute(_bin_maxima, x, rois, node.compute(_largest_bin, x, rois, **settings), **settings)
 
+
+def _largest_bin(x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float) -> Tensor:
     def length(region: Expr, nth: Expr, axis: Expr) -> Any:
         spans = (_bin_span(rois, region, n, nth, pooled_shape[n], x.shape[2 + n], spatial_scale) for n in (0, 1))
         return T.where(axis == 0, *(end - start for start, end in spans))
@@ -169,9 +142,8 @@ def _max_roi_pool_bounds(x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int]
     return _greatest(T.map((rois.shape[0], max(pooled_shape), 2), length))
 
 
-@OPERATORS.op("MaxRoiPool", domain="glinfer")
-def _max_roi_pool(
-    x: Tensor, rois: Tensor, bounds: T.Ints, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+def _bin_maxima(
+    x: Tensor, rois: Tensor, bounds: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float
 ) -> Tensor:
     images = T.map(rois.shape[:1], lambda region: rois[region, 0], dtypes.INT32)
     image_of = T.positions(images, x.shape[0], from_end=False)
@@ -185,4 +157,4 @@ def _max_roi_pool(
             empty |= end <= start
         return T.where(empty, 0, x[(image_of[i[0]], i[1], *position)])
 
-    return T.reduce("max", (rois.shape[0], x.shape[1], *pooled_shape), bounds, element)
+    return T.reduce("max", (rois.shape[0], x.shape[1], *pooled_shape), known_values(bounds).tolist(), element)

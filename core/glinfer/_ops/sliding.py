@@ -38,6 +38,11 @@ class Slide:
             return T.ceil_div(self.length + self.before + min(self.after - self.reach + self.stride, 0), self.stride)
         return (self.length + self.before + self.after - self.reach) // self.stride + 1
 
+    @property
+    def span(self) -> Size:
+        """How much the window covers in `length` places, for an operator that runs it backwards."""
+        return (self.length - 1) * self.stride + self.reach
+
     def source(self, place: Expr | int, tap: Expr | int) -> Any:
         """Where a tap of the window reads. That may be in the padding."""
         return place * self.stride + tap * self.dilation - self.before
