@@ -9,6 +9,8 @@ from helpers import make_model
 import glinfer
 
 BACKENDS = os.environ.get("GLINFER_TEST_BACKENDS", "numpy gl wgpu webgl1 webgl2 gl33").replace(",", " ").split()
+DRIVERS = "libegl1 libgl1 libgles2 libgl1-mesa-dri libvulkan1 mesa-vulkan-drivers"
+CANNOT_OPEN = "cannot open here"
 
 
 @functools.cache
@@ -16,7 +18,7 @@ def why_missing(name):
     try:
         glinfer.InferenceSession(make_model("y = Relu(x)", {"x": ("float32", [1])}), backend=name).close()
     except glinfer.GlinferError as error:
-        return str(error)
+        return f"{name} {CANNOT_OPEN}: {error}"
     return None
 
 
@@ -42,3 +44,21 @@ def compute_backend(request):
 @pytest.fixture(params=[name for name in BACKENDS if name in ("webgl1", "webgl2", "gl33")])
 def fragment_backend(request):
     return require(request.param)
+
+
+@pytest.fixture
+def backends():
+    """All the backends that open, for a test that looks at them together."""
+    return [name for name in BACKENDS if os.environ.get("CI") or not why_missing(name)]
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Say once which backends were skipped, and what to install."""
+    skips = terminalreporter.stats.get("skipped", ())
+    reasons = sorted({report.longrepr[2].removeprefix("Skipped: ") for report in skips})
+    if reasons:
+        terminalreporter.section(f"why {len(skips)} tests were skipped")
+        for reason in reasons:
+            terminalreporter.line(reason)
+    if any(CANNOT_OPEN in reason for reason in reasons):
+        terminalreporter.line(f"To run them on Debian or Ubuntu, with or without a GPU: apt install {DRIVERS}")

@@ -17,7 +17,7 @@ __version__ = "0.1.0"
 __all__ = ["DeviceTensor", "GlinferError", "InferenceSession", "hookimpl", "layout", "op", "tensor"]
 
 _HOMES = {"InferenceSession": "_session", "DeviceTensor": "backend", "op": "contracts", "hookimpl": "hooks"}
-_MODULES = ("layout", "onnx_backend", "ort", "tensor", "testing")
+_MODULES = ("diagnostics", "layout", "onnx_backend", "ort", "tensor", "testing")
 
 logging.getLogger("glinfer").addHandler(logging.NullHandler())
 

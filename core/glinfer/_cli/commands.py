@@ -1,0 +1,103 @@
+"""The built-in subcommands and their arguments."""
+
+import argparse
+import contextlib
+import importlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from glinfer.hooks import Command
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, equals, sizes = text.rpartition("=")
+    parts = sizes.strip("[]() ").replace("x", " ").replace(",", " ").split()
+    if not equals or not all(part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"expected NAME=1,3,224,224, not {text!r}")
+    return name, tuple(map(int, parts))
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    with contextlib.suppress(ValueError):
+        return name, json.loads({"True": "true", "False": "false"}.get(value, value))
+    return name, value
+
+
+def _output_file(text: str) -> Path:
+    if not text.endswith((".npy", ".npz")):
+        raise argparse.ArgumentTypeError(f"expected a name that ends in .npy or .npz, not {text!r}")
+    return Path(text)
+
+
+def _json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    def repeated(*flags: str, **settings: Any) -> None:
+        parser.add_argument(*flags, action="append", default=[], **settings)
+
+    parser.add_argument("model", type=Path, help="an ONNX file")
+    repeated("-i", "--input", metavar="[NAME=]FILE", help="one input in an .npy file, or several in an .npz")
+    repeated("--shape", type=_shape, metavar="NAME=1,3,224,224", help="generate an input of this shape")
+    parser.add_argument("--backend", default="auto", help="one of those that `glinfer devices` lists (default: auto)")
+    parser.add_argument("--device", help="a device's index, or part of its name")
+    repeated("--option", type=_option, metavar="NAME=VALUE", help="a session option, such as precision=float16")
+    parser.add_argument("--no-host-fallback", action="store_true", help="fail if a node would run on the host")
+    _json(parser)
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument(
+        "-o", "--output", type=_output_file, metavar="FILE", help="save the outputs (.npz) or one (.npy)"
+    )
+    parser.add_argument("--only", action="append", metavar="NAME", help="compute only this output")
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("--shaders", type=Path, metavar="DIR", help="write each launch's shader into this folder")
+
+
+def _profile(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("--runs", type=int, default=5, help="take the median of this many runs (default: 5)")
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="write a trace that Perfetto opens")
+
+
+def _check(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("--oracle", help="onnxruntime (the default if it is installed), reference or numpy")
+    parser.add_argument("--tolerance", type=float, help="relative L2 error (default: 1e-4, or 1e-2 for half floats)")
+
+
+def _bench(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("--runs", type=int, default=20, help="how many warm runs to time (default: 20)")
+
+
+def _command(module: str, name: str, add_arguments: Callable[[argparse.ArgumentParser], None], summary: str) -> Command:
+    """The subcommand that is the function `name` of a module, which is imported only when it runs."""
+
+    def run(arguments: argparse.Namespace) -> int:
+        return getattr(importlib.import_module(f"glinfer._cli.{module}"), name)(arguments) or 0
+
+    return Command(name, summary, add_arguments, run)
+
+
+COMMANDS = (
+    _command("models", "run", _run, "run a model on .npy or .npz files"),
+    _command("models", "inspect", _inspect, "show where each node runs and why, what was fused, and the memory"),
+    _command("models", "profile", _profile, "time each kernel on the device"),
+    _command("models", "check", _check, "compare with an oracle, and name the first node that differs"),
+    _command("models", "bench", _bench, "time loading, the first run and warm runs"),
+    _command("system", "devices", _json, "list the devices of each backend"),
+    _command("system", "plugins", _json, "list what each plugin adds, and why any failed to load"),
+    _command("system", "doctor", _json, "report drivers, limits and what to install, for a bug report"),
+)

@@ -1,0 +1,15 @@
+"""Looking inside a model: what the commands `inspect`, `profile`, `check` and `bench` do, from Python.
+
+Each function takes a model, the `inputs` that you have, and the keywords of `InferenceSession`. Missing inputs are
+generated, in the `shapes` given. Each returns plain dataclasses, which `dataclasses.asdict` makes ready for JSON.
+"""
+
+from glinfer.diagnostics._bench import Benchmark, bench
+from glinfer.diagnostics._check import Comparison, Difference, check
+from glinfer.diagnostics._inspect import Inspection, Launch, Placement, Shader, inspect
+from glinfer.diagnostics._profile import Profile, Timing, profile
+
+__all__ = [
+    "Benchmark", "Comparison", "Difference", "Inspection", "Launch", "Placement", "Profile", "Shader", "Timing",
+    "bench", "check", "inspect", "profile",
+]  # fmt: skip
