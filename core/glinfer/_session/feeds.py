@@ -84,10 +84,18 @@ def _reader(name: str, kind: TypeProto, device: Device) -> Callable[[Any], Any]:
             read = _reader(name, element, device)
             return lambda value: [_not_foreign(read(item)) for item in _expect(name, value, list | tuple, "a list")]
         case "map_type":
-            return lambda value: dict(_expect(name, value, Mapping, "a dict"))
+            number = dtypes.from_onnx(kind.map_type.value_type.tensor_type.elem_type).type
+            return lambda value: _read_map(name, _expect(name, value, Mapping, "a dict"), number)
         case "tensor_type" | None:
             return _TensorInput(name, kind, device).read
     raise UnsupportedError(f"the input {name!r} is a {kind.WhichOneof('value')}, which cannot be fed")
+
+
+def _read_map(name: str, given: Mapping[Any, Any], number: Callable[[Any], Any]) -> dict[Any, Any]:
+    try:
+        return {key: number(value) for key, value in given.items()}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the input {name!r} has a value of the wrong type: {error}") from None
 
 
 def _expect(name: str, value: Any, kind: Any, what: str) -> Any:
