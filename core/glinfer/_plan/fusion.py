@@ -54,7 +54,8 @@ def fuse(computed: Sequence[Tensor], outputs: Iterable[Tensor], device: Device) 
 
     def fits(tensor: Tensor, group: _Group, nodes: int) -> bool:
         frontier = group.frontier - {tensor} | set(tensor.source.operands)
-        return group.nodes + nodes <= _MAX_NODES and sum(map(device.inputs_taken, frontier)) <= device.max_step_inputs
+        taken = sum(map(device.inputs_taken, frontier)) + device.inputs_taken(group.root) - 1
+        return group.nodes + nodes <= _MAX_NODES and taken <= device.max_step_inputs
 
     def absorb(tensor: Tensor, group: _Group, nodes: int) -> None:
         group.frontier = group.frontier - {tensor} | set(tensor.source.operands)

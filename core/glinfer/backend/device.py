@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from glinfer.errors import BackendError
+from glinfer.errors import BackendError, InputError
 
 if TYPE_CHECKING:
     from glinfer.backend.schedule import Schedule, Step
@@ -110,6 +110,17 @@ class Device(ABC):
     def call(self, function: Callable[[], _Result]) -> _Result:
         """Run a function where the device can be used. Calls may nest."""
         return function()
+
+    def adopt(self, value: object, dtype: DType, shape: Sequence[int | None] | None) -> DeviceTensor | None:
+        """The contents of one of the caller's own buffers or textures, or None if the value is neither.
+
+        `dtype` and `shape` are what the model declares, with None for what it leaves open.
+        """
+        return None
+
+    def write(self, tensor: DeviceTensor, target: object) -> None:
+        """Copy a tensor into one of the caller's own buffers or textures."""
+        raise InputError(f"the backend {self.info.backend} cannot write into a {type(target).__name__}")
 
     def describe(self) -> dict[str, Any]:
         """Limits and features, for a bug report."""

@@ -1,0 +1,43 @@
+"""Files kept between runs. Any of them may be missing, damaged or being replaced: it is then made again."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from glinfer.backend import DeviceInfo
+
+_MAX_FILES = 4096
+
+
+class DiskCache:
+    """Bytes by key, for one driver on one device."""
+
+    def __init__(self, info: DeviceInfo, subject: str) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "glinfer")
+        self.folder = Path(os.environ.get("GLINFER_CACHE_DIR") or default, subject)
+        self._device = f"{info.backend}\n{info.name}\n{info.driver}\n"
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            data = self._path(key).read_bytes()
+        except OSError:
+            return None
+        return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
+
+    def write(self, entries: dict[str, bytes]) -> None:
+        # A full or read-only disk only costs time.
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            for key, data in entries.items():
+                with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+                    file.write(hashlib.sha256(data).digest() + data)
+                os.replace(file.name, self._path(key))
+            files = os.listdir(self.folder)
+            if len(files) > _MAX_FILES:
+                for path in sorted((self.folder / name for name in files), key=os.path.getmtime)[: _MAX_FILES // 4]:
+                    path.unlink()
+
+    def _path(self, key: str) -> Path:
+        return self.folder / hashlib.sha256((self._device + key).encode()).hexdigest()

@@ -1,0 +1,210 @@
+"""The little that differs between OpenGL and wgpu. One driver serves all the sessions on its device."""
+
+import atexit
+import collections
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from glinfer.backend import DeviceInfo, Worker
+from glinfer.dtypes import Array, DType
+from glinfer.errors import BackendError, DeviceLostError, InputError
+from glinfer_wgpu_gl._limits import Limits
+from glinfer_wgpu_gl._linking import Module
+
+_Result = TypeVar("_Result")
+_PROGRAMS_KEPT = 512
+#: Every device accepts offsets into a buffer that are multiples of this.
+ALIGNMENT = 256
+
+
+class Resource:
+    """An object of the driver's, which is freed when the last reference to it goes."""
+
+    def __init__(self, driver: "Driver", kind: str, handle: Any, free: Callable[[Any], None], nbytes: int = 0) -> None:
+        self.handle, self.nbytes = handle, nbytes
+        driver.live[kind] += 1
+
+        def release() -> None:
+            driver.live[kind] -= 1
+            if not driver.lost:
+                free(handle)
+
+        weakref.finalize(self, driver.post, release).atexit = False
+
+
+class Range(NamedTuple):
+    buffer: Resource
+    offset: int
+    nbytes: int
+
+
+class Dispatch(NamedTuple):
+    program: Resource
+    bound: Any  # from `Driver.bind`
+    x: int
+    y: int
+    after_barrier: bool
+    starts_submission: bool
+
+
+class Copy(NamedTuple):
+    source: Any  # a driver's handle
+    target: Any
+    nbytes: int
+
+
+class Transfer(NamedTuple):
+    """Elements that move between an array and a buffer, in which they have the type `stored`."""
+
+    buffer: Resource
+    array: Array
+    stored: DType
+
+
+@dataclass
+class Job:
+    """All of one run, in order."""
+
+    uploads: list[Transfer] = field(default_factory=list)
+    copies_in: list[Copy] = field(default_factory=list)
+    dispatches: Sequence[Dispatch] = ()
+    copies_out: list[Copy] = field(default_factory=list)
+    downloads: list[Transfer] = field(default_factory=list)
+
+
+class CompileError(BackendError):
+    def __init__(self, source: str, log: str) -> None:
+        super().__init__(f"the driver could not compile a shader: {' '.join(log.split())[:400]}")
+        self.source = source
+
+
+class Driver(ABC):
+    info: DeviceInfo
+    limits: Limits
+    extension: str
+
+    def __init__(self, worker: Worker | None) -> None:
+        """With no worker it is used on the caller's thread, as a caller's own context must be."""
+        self.lost = False
+        self.live: collections.Counter[str] = collections.Counter()
+        self.compiled = 0
+        self._worker = worker
+        self._postponed: collections.deque[Callable[[], object]] = collections.deque()
+        self._programs: collections.OrderedDict[str, Resource] = collections.OrderedDict()
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        if self._worker is not None:
+            return self._worker.call(function)
+        try:
+            return function()
+        finally:
+            while self._postponed:
+                self._postponed.popleft()()
+
+    def post(self, function: Callable[[], object]) -> None:
+        """Run a function at the next safe time. Any thread may ask."""
+        if self._worker is None:
+            self._postponed.append(function)
+        else:
+            self._worker.post(function)
+
+    def check_alive(self) -> None:
+        if self.lost:
+            raise DeviceLostError(f"{self.info.name} was lost, and this session with it: open a new session")
+
+    def programs(self, modules: Sequence[Module], meanwhile: Callable[[], None]) -> list[Resource]:
+        """Compile, side by side and once for each source text. `meanwhile` is other work to do during the wait."""
+        sources = [self.source(module) for module in modules]
+        missing = {text: module for text, module in zip(sources, modules, strict=True) if text not in self._programs}
+        self._programs.update(zip(missing, self.compile(missing, meanwhile), strict=True))
+        self.compiled += len(missing)
+        programs = [self._programs[source] for source in sources]
+        for source in sources:
+            self._programs.move_to_end(source)
+        while len(self._programs) > _PROGRAMS_KEPT:
+            self._programs.popitem(last=False)
+        return programs
+
+    @abstractmethod
+    def source(self, module: Module) -> str: ...
+
+    @abstractmethod
+    def compile(self, modules: dict[str, Module], meanwhile: Callable[[], None]) -> list[Resource]: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Resource: ...
+
+    @abstractmethod
+    def write(self, buffer: Resource, data: Array) -> None:
+        """Fill the start of a buffer with a contiguous array of whole words."""
+
+    @abstractmethod
+    def bind(self, program: Resource, uniforms: Range, storage: Sequence[Range]) -> Any: ...
+
+    @abstractmethod
+    def submit(self, job: Job) -> None:
+        """Do a job, and wait for it."""
+
+    @abstractmethod
+    def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        """Run dispatches, and give the seconds of each on the device."""
+
+    def import_from(
+        self, foreign: object, dtype: DType, shape: Sequence[int | None]
+    ) -> tuple[Resource, tuple[int, ...]] | None:
+        """A copy of one of the caller's buffers or textures, with its shape. None if it is neither."""
+        return None
+
+    def export_to(self, foreign: object, buffer: Resource, dtype: DType, shape: tuple[int, ...]) -> None:
+        raise InputError(
+            f"cannot write into a {type(foreign).__name__}: the session does not share the caller's device"
+        )
+
+
+_open: dict[Hashable, Driver] = {}
+_opening = threading.Lock()
+
+
+def shared_driver(key: Hashable, create: Callable[[Worker], Driver]) -> Driver:
+    """The driver of a device, opened on a thread of its own if it is not open yet or was lost."""
+    with _opening:
+        if key not in _open or _open[key].lost:
+            worker = Worker("glinfer device")
+            try:
+                _open[key] = worker.call(lambda: create(worker))
+            except BaseException:
+                worker.stop()
+                raise
+            atexit.register(worker.stop)
+        return _open[key]
+
+
+def _reset_lock() -> None:
+    global _opening
+    _opening = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_lock)
+
+
+def shape_of_buffer(nbytes: int, dtype: DType, shape: Sequence[int | None]) -> tuple[int, ...]:
+    """The shape of the tensor that fills a caller's buffer. One size may be unknown."""
+    check_shareable(dtype)
+    known = dtype.itemsize
+    for size in shape:
+        known *= 1 if size is None else size
+    unknown = list(shape).count(None)
+    if unknown > 1 or not known or nbytes % known or (not unknown and nbytes != known):
+        raise InputError(f"cannot tell how a buffer of {nbytes} bytes holds {dtype} of the shape {list(shape)}")
+    return tuple(nbytes // known if size is None else size for size in shape)
+
+
+def check_shareable(dtype: DType) -> None:
+    if dtype.itemsize < 4:
+        raise InputError(f"a shared buffer or texture must hold 32-bit or 64-bit elements, not {dtype}")

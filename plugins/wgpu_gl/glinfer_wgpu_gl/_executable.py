@@ -1,0 +1,249 @@
+"""A schedule, compiled and bound. A warm run uploads, replays one list of dispatches, and reads back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from glinfer import dtypes, ir
+from glinfer.backend import DeviceTensor, Executable, Schedule, Step
+from glinfer.codegen import comment_text
+from glinfer.dtypes import Array
+from glinfer.errors import BackendError, UnsupportedError
+from glinfer.ir import Constant, Tensor
+from glinfer_wgpu_gl._driver import ALIGNMENT, CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
+from glinfer_wgpu_gl._linking import Binding, link, writes_only_quads
+from glinfer_wgpu_gl._memory import BufferTensor
+from glinfer_wgpu_gl._shader import Launch
+from glinfer_wgpu_gl._storage import HALF, Format
+
+if TYPE_CHECKING:
+    from glinfer_wgpu_gl._device import ComputeDevice
+
+#: Smaller constants are biases and scales, whose precision is worth more than their bytes.
+_HALVED_ELEMENTS = 4096
+
+
+@dataclass
+class _Replay:
+    """What depends on the symbols' values."""
+
+    symbols: tuple[int, ...]
+    generation: int
+    dispatches: list[Dispatch]
+    owners: list[int]  # the step of each dispatch
+    output_shapes: list[tuple[int, ...]]
+
+
+class ComputeExecutable(Executable):
+    def __init__(self, schedule: Schedule, device: "ComputeDevice") -> None:
+        self._schedule, self._driver, self._memory, self._limits = schedule, device.driver, device.pool, device.limits
+        self.launches: list[Launch] = [step.build(device) for step in schedule.steps]
+        self._formats = formats = _choose_formats(schedule, self.launches, device.halves)
+        self._piece_bytes = device.piece_bytes
+        self._modules = [
+            link(launch, step.output, formats, lambda x: device.pieces(x, formats[x]), device.piece_bytes)
+            for step, launch in zip(schedule.steps, self.launches, strict=True)
+        ]
+        self._check_limits()
+        self._groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
+        self._slots = {tensor: slot for slot, group in enumerate(self._groups) for tensor in group}
+        self._barriers = self._place_barriers()
+        self._weights: dict[Tensor, Resource] = {}
+        self._programs = self._compile_and_upload()
+        evaluator = schedule.guards.evaluator
+        self._counts = [[(formats[x], x.size) for x in _largest(group, formats)] for group in self._groups]
+        self._sizes_at = evaluator(size for group in self._counts for _, size in group)
+        self._launches_at = evaluator(n for one in self.launches for n in (one.groups, one.flops, *one.symbols))
+        self._shapes_at = evaluator(size for output in schedule.outputs for size in output.shape)
+        self._uniform_bytes = (
+            -(-16 * max((m.uniform_vectors for m in self._modules), default=1) // ALIGNMENT) * ALIGNMENT
+        )
+        self._uniforms: Resource | None = None
+        self._bound: dict[tuple[int, int], Any] = {}
+        self._replay: _Replay | None = None
+
+    def run(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor], keep: Sequence[bool]) -> list[Any]:
+        replay = self._prepare(symbols)
+        job = self._job_for(inputs)
+        job.dispatches = replay.dispatches
+        results: list[Any] = []
+        for output, shape, kept in zip(self._schedule.outputs, replay.output_shapes, keep, strict=True):
+            buffer, form = self._buffer(output.tensor), self._formats[output.tensor]
+            if kept:
+                nbytes = form.nbytes(math.prod(shape))
+                results.append(self._memory.tensor(shape, output.dtype, nbytes))
+                job.copies_out.append(Copy(buffer.handle, results[-1].buffer.handle, nbytes))
+            else:
+                results.append(np.empty(shape, output.dtype))
+                job.downloads.append(Transfer(buffer, results[-1], form.dtype))
+        self._driver.submit(job)
+        return results
+
+    def profile(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> list[tuple[Step, float]]:
+        replay = self._prepare(symbols)
+        self._driver.submit(self._job_for(inputs))
+        seconds = [0.0] * len(self.launches)
+        for owner, duration in zip(replay.owners, self._driver.time(replay.dispatches), strict=True):
+            seconds[owner] += duration
+        return list(zip(self._schedule.steps, seconds, strict=True))
+
+    def sources(self) -> list[tuple[Step, str, str]]:
+        # The heading is left out of what is compiled, so that equal layers share a program.
+        return [
+            (
+                step,
+                self._driver.extension,
+                "".join(f"// {comment_text(n)}\n" for n in step.origin) + self._driver.source(module),
+            )
+            for step, module in zip(self._schedule.steps, self._modules, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._weights, self._programs, self._bound, self._uniforms, self._replay = {}, [], {}, None, None
+
+    def _check_limits(self) -> None:
+        for step, module in zip(self._schedule.steps, self._modules, strict=True):
+            if step.output.size >= 2**31:
+                raise UnsupportedError(
+                    f"{_name(step)} has {ir.hint(step.output.size)} elements, and the limit is 2**31"
+                )
+            if len(module.bindings) > self._limits.bindings:
+                raise UnsupportedError(
+                    f"{_name(step)} needs {len(module.bindings)} bindings of {self._piece_bytes} bytes, "
+                    f"and the device has {self._limits.bindings}"
+                )
+
+    def _compile_and_upload(self) -> list[Resource]:
+        formats = self._formats
+        weights = {x: x.source for x in self._schedule.constants if isinstance(x.source, Constant)}
+        scratch = [formats[group[0]].nbytes(ir.hint(group[0].size)) for group in self._groups]
+        self._memory.check_room(scratch, [(constant, formats[x]) for x, constant in weights.items()])
+
+        def upload() -> None:
+            self._weights = {x: self._memory.weight(constant, formats[x]) for x, constant in weights.items()}
+
+        try:
+            return self._driver.programs(self._modules, upload)
+        except CompileError as error:
+            failed = [self._driver.source(module) for module in self._modules].index(error.source)
+            raise BackendError(f"{_name(self._schedule.steps[failed])}: {error}") from error
+
+    def _place_barriers(self) -> list[bool]:
+        """A step waits only if it touches memory that is being written, or writes what is being read."""
+        barriers: list[bool] = []
+        reading: set[int] = set()
+        writing: set[int] = set()
+        for step, launch in zip(self._schedule.steps, self.launches, strict=True):
+            reads, target = {self._slots[x] for x in launch.reads if x in self._slots}, self._slots[step.output]
+            barriers.append(bool(reads & writing) or target in reading or target in writing)
+            if barriers[-1]:
+                reading, writing = set(), set()
+            reading |= reads
+            writing.add(target)
+        return barriers
+
+    def _buffer(self, tensor: Tensor) -> Resource:
+        return self._weights.get(tensor) or self._memory.scratch[self._slots[tensor]]
+
+    def _job_for(self, inputs: Sequence[Array | DeviceTensor]) -> Job:
+        job = Job()
+        for tensor, value in zip(self._schedule.inputs, inputs, strict=True):
+            buffer, form = self._buffer(tensor), self._formats[tensor]
+            if isinstance(value, BufferTensor) and value.driver is self._driver:
+                job.copies_in.append(Copy(value.buffer.handle, buffer.handle, form.nbytes(math.prod(value.shape))))
+            else:
+                job.uploads.append(Transfer(buffer, np.asarray(value), form.dtype))
+        return job
+
+    def _prepare(self, symbols: tuple[int, ...]) -> _Replay:
+        self._driver.check_alive()
+        old = self._replay
+        if old is not None and old.symbols == symbols and old.generation == self._memory.generation:
+            return old
+        self._replay = None
+        counts = iter(self._sizes_at(*symbols))
+        self._memory.reserve([max(form.nbytes(next(counts)) for form, _ in group) for group in self._counts])
+        if old is None or old.generation != self._memory.generation:
+            self._bound.clear()
+        dispatches, owners = self._dispatches(symbols)
+        sizes = iter(self._shapes_at(*symbols))
+        shapes = [tuple(next(sizes) for _ in output.shape) for output in self._schedule.outputs]
+        self._replay = _Replay(symbols, self._memory.generation, dispatches, owners, shapes)
+        return self._replay
+
+    def _dispatches(self, symbols: tuple[int, ...]) -> tuple[list[Dispatch], list[int]]:
+        """Cut each launch into dispatches within the limits, and write their uniforms."""
+        numbers, budget, most = self._launches_at(*symbols), self._limits.submission_flops, self._limits.groups
+        blocks: dict[tuple[int, ...], int] = {}
+        cuts: list[tuple[int, int, int, bool, bool]] = []
+        position = pending = 0
+        for owner, launch in enumerate(self.launches):
+            end = position + 2 + len(launch.symbols)
+            groups, flops, values = numbers[position], numbers[position + 1], numbers[position + 2 : end]
+            position = end
+            span = min(-(-groups // (flops // budget + 1)), most * most)
+            for first in range(0, groups, span):
+                share = flops * span // groups
+                starts = pending > 0 and pending + share > budget
+                pending = share if starts else pending + share
+                block = blocks.setdefault((0, first, *values), len(blocks))
+                cuts.append((owner, block, min(span, groups - first), self._barriers[owner] and not first, starts))
+        self._write_uniforms(list(blocks))
+        dispatches = []
+        for owner, block, groups, barrier, starts in cuts:
+            rows = -(-groups // most)
+            bound = self._bound.get((owner, block)) or self._bind(owner, block)
+            dispatches.append(Dispatch(self._programs[owner], bound, -(-groups // rows), rows, barrier, starts))
+        return dispatches, [cut[0] for cut in cuts]
+
+    def _write_uniforms(self, blocks: list[tuple[int, ...]]) -> None:
+        table = np.zeros((max(len(blocks), 1), self._uniform_bytes // 4), np.int32)
+        for row, values in zip(table, blocks, strict=False):
+            row[: len(values)] = values
+        if self._uniforms is None or self._uniforms.nbytes < table.nbytes:
+            self._uniforms = self._memory.allocate(table.nbytes)
+            self._bound.clear()
+        self._driver.write(self._uniforms, table)
+
+    def _bind(self, owner: int, block: int) -> Any:
+        assert self._uniforms is not None
+        uniforms = Range(self._uniforms, block * self._uniform_bytes, self._uniform_bytes)
+        storage = [self._range(binding) for binding in self._modules[owner].bindings]
+        bound = self._bound[owner, block] = self._driver.bind(self._programs[owner], uniforms, storage)
+        return bound
+
+    def _range(self, binding: Binding) -> Range:
+        buffer, offset = self._buffer(binding.tensor), binding.piece * self._piece_bytes
+        return Range(buffer, offset, min(buffer.nbytes - offset, self._piece_bytes))
+
+
+def _name(step: Step) -> str:
+    return ", ".join(step.origin[-3:]) or step.kernel.name
+
+
+def _largest(group: list[Tensor], formats: dict[Tensor, Format]) -> list[Tensor]:
+    """The tensors of a group that can decide its size: the first, and one for each symbolic size."""
+    symbolic = {(ir.size_key(x.size), formats[x]): x for x in group if isinstance(x.size, ir.Sym)}
+    return [*symbolic.values(), *[x for x in group if isinstance(x.size, int)][:1]]
+
+
+def _choose_formats(schedule: Schedule, launches: Sequence[Launch], halves: bool) -> dict[Tensor, Format]:
+    formats = {x: Format.wide(x.dtype) for x in schedule.inputs}
+    for tensor in schedule.constants:
+        assert isinstance(tensor.source, Constant)
+        formats[tensor] = Format.narrow(tensor.source.dtype)
+        if halves and formats[tensor].dtype == dtypes.FLOAT32 and _fits_in_halves(tensor.source):
+            formats[tensor] = HALF
+    for step, launch in zip(schedule.steps, launches, strict=True):
+        halved = halves and step.output.dtype == dtypes.FLOAT32 and writes_only_quads(launch.writes)
+        # What comes from sizes and constants alone is masks and positions, which need their whole range.
+        from_data = any(not isinstance(x.source, Constant) and dtypes.is_float(x.dtype) for x in launch.reads)
+        formats[step.output] = HALF if halved and from_data else Format.wide(step.output.dtype)
+    return formats | {output.tensor: Format.wide(output.tensor.dtype) for output in schedule.outputs}
+
+
+def _fits_in_halves(constant: Constant) -> bool:
+    return math.prod(constant.shape) >= _HALVED_ELEMENTS and bool(np.abs(constant.read()).max() < 65504)

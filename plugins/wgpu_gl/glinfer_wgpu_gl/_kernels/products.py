@@ -1,0 +1,66 @@
+"""MatMul: packs constant weights, and picks between tiles and a matrix-vector reduction."""
+
+import functools
+import operator
+
+from glinfer import dtypes, ir
+from glinfer import tensor as T
+from glinfer.ir import Constant, Depends, Tensor
+from glinfer_wgpu_gl._device import ComputeDevice
+from glinfer_wgpu_gl._kernels.tiled import Tiled
+from glinfer_wgpu_gl._kernels.tilings import Problem
+from glinfer_wgpu_gl._limits import MAX_ITERATIONS
+
+#: Up to so many rows, reading the other matrix once for each costs less than a mostly empty tile.
+_VECTOR_ROWS = 3
+_TINY_FLOPS = 1 << 14
+
+
+def rewrite(tensor: Tensor, device: ComputeDevice) -> Tensor:
+    source = tensor.source
+    assert isinstance(source, T.MatMul)
+    a, b = source.a, source.b
+    *batch, rows, columns = tensor.shape
+    depth = a.shape[-1]
+    problem = Problem(*map(ir.hint, (ir.product(batch), rows, columns, depth)))
+    is_thin = min(problem.rows, problem.columns) <= _VECTOR_ROWS or ir.product(problem) <= _TINY_FLOPS
+    if problem.columns > _VECTOR_ROWS:
+        b = packed(b)
+    tiling = device.tilings.choose(problem)
+    if is_thin or tensor.dtype.itemsize > 4 or depth > 8 * MAX_ITERATIONS:
+        return T.MatMul(a, b).expand()
+    if tiling.splits == 1:
+        return Tensor(tensor.shape, tensor.dtype, Tiled(a, b, tiling, problem))
+    chunk = ir.ceil_div(depth, tiling.splits * tiling.depth) * tiling.depth
+    splits = ir.ceil_div(depth, chunk) if isinstance(depth, int) else tiling.splits
+
+    def part(x: Tensor, axis: int) -> Tensor:
+        def element(split: ir.Expr, *index: ir.Expr) -> ir.Expr:
+            k = split * chunk + index[axis]
+            return ir.apply("where", k < depth, x[T.replaced(index, axis, k)], 0)
+
+        return T.map((splits, *T.replaced(x.shape, axis, chunk)), element)
+
+    parts = Tiled(part(a, a.ndim - 1), part(b, b.ndim - 2), tiling, problem)
+    partial = Tensor((splits, *tensor.shape), dtypes.compute_type(tensor.dtype), parts)
+    return T.map(tensor.shape, lambda *i: functools.reduce(operator.add, (partial[(n, *i)] for n in range(splits))))
+
+
+def packed(weights: Tensor) -> Tensor:
+    """Constant weights, lying row-major with each row starting on a vector. Others are left as they are."""
+    if weights.depends != Depends.NOTHING or not _is_plain(weights):
+        return weights
+    columns = int(weights.shape[-1])
+    if columns % 4 == 0:
+        return T.stored(weights)
+    padded = T.map((*weights.shape[:-1], columns + -columns % 4), lambda *i: T.load_or(weights, i, 0), weights.dtype)
+    return T.narrow(T.stored(padded), -1, 0, columns)
+
+
+def _is_plain(weights: Tensor) -> bool:
+    """Whether storing them takes no more memory than the model gave them, as it would if they were quantized."""
+    leaves = [x.source for x in ir.topological([weights]) if isinstance(x.source, Constant)]
+    given = sum(
+        ir.product(leaf.shape) for leaf in leaves if dtypes.is_float(leaf.dtype) == dtypes.is_float(weights.dtype)
+    )
+    return bool(4 * given >= weights.size)

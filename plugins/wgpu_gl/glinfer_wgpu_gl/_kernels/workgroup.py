@@ -1,0 +1,42 @@
+"""Combining values across the threads of a workgroup."""
+
+from collections.abc import Callable, Sequence
+
+from glinfer_wgpu_gl._shader import Shader
+
+_RADIX = 8
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def combine_across(
+    shader: Shader,
+    names: Sequence[str],
+    kind: str,
+    combine: Callable[[str, str], str],
+    team: int,
+    stride: int,
+    threads: int,
+) -> None:
+    """Give each thread of a team the combination of all their values of some variables.
+
+    A team is `team` threads, `stride` apart. Each round merges eight, which takes fewer barriers than halving.
+    """
+    array = f"exchange_{kind}"
+    shader.shared(array, kind, threads * len(names))
+    while team > 1:
+        radix = min(team, _RADIX)
+        with shader.block(""):
+            for n, name in enumerate(names):
+                shader.line(f"{array}[{n * threads} + thread] = {name};")
+            shader.line("barrier();")
+            shader.line(f"int leader = thread & {~(stride * (radix - 1))};")
+            for n, name in enumerate(names):
+                shader.line(f"{name} = {array}[{n * threads} + leader];")
+                for member in range(1, radix):
+                    shader.line(f"{name} = {combine(name, f'{array}[{n * threads + member * stride} + leader]')};")
+            shader.line("barrier();")
+        team, stride = team // radix, stride * radix

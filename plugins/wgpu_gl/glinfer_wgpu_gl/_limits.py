@@ -1,0 +1,40 @@
+"""What a device allows. Kernels obey it, and the `limits` option lowers it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from glinfer.errors import InputError
+
+#: Mesa silently ends a shader's loops after 65,535 iterations in all, so no thread is given more than this.
+MAX_ITERATIONS = 8192
+
+
+@dataclass(frozen=True)
+class Limits:
+    invocations: int  # in a workgroup
+    shared_bytes: int
+    bindings: int  # of storage buffers, in one shader
+    binding_bytes: int
+    buffer_bytes: int
+    #: How many workgroups run side by side. Only speed depends on it, so it alone may also be raised.
+    cores: int
+    groups: int = 65535  # along one axis of a dispatch
+    memory_bytes: int = 1 << 60
+    #: The arithmetic in one submission: under a second on a slow GPU, so that a desktop's watchdog stays quiet.
+    submission_flops: int = 1 << 36
+
+    def lowered(self, wanted: Mapping[str, int]) -> "Limits":
+        own = dataclasses.asdict(self)
+        for name, value in wanted.items():
+            if name not in own or not isinstance(value, int) or value < _LEAST.get(name, 1):
+                raise InputError(
+                    f"limits[{name!r}] cannot be {value!r}: the limits are {own}, and the least are {_LEAST}"
+                )
+        return Limits(**own | {name: n if name == "cores" else min(n, own[name]) for name, n in wanted.items()})
+
+
+_LEAST = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 256}
+
+#: No API tells a GPU's size, so these stand in where the driver has no way of its own.
+TYPICAL_CORES = {"discrete": 112, "integrated": 16, "software": 2}

@@ -1,0 +1,64 @@
+"""Finds wgpu's adapters, and opens a device on one."""
+
+import functools
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from glinfer.backend import Device, DeviceInfo, Worker, choose_device
+from glinfer.errors import BackendError
+from glinfer_wgpu_gl._device import ComputeDevice
+from glinfer_wgpu_gl._driver import Driver, shared_driver
+
+_CURE = (
+    "It needs Vulkan, Metal or Direct3D 12: install your GPU's driver, or Mesa "
+    "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
+)
+_borrowed: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionary()
+
+
+def _enumerate() -> list[Any]:
+    try:
+        import wgpu
+
+        adapters = wgpu.gpu.enumerate_adapters_sync()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BackendError(f"the backend wgpu cannot open: {error}. {_CURE}") from error
+    wanted = os.environ.get("WGPU_BACKEND_TYPE", "").strip()
+    adapters = [adapter for adapter in adapters if wanted in ("", adapter.info["backend_type"])]
+    if not adapters:
+        raise BackendError(
+            f"the backend wgpu cannot open: it found no {f'{wanted} ' if wanted else ''}adapter. {_CURE}"
+        )
+    return sorted(adapters, key=lambda adapter: adapter.info["backend_type"] == "OpenGL")
+
+
+@functools.cache
+def _adapters() -> list[Any]:
+    worker = Worker("glinfer probe")  # wgpu's OpenGL adapter would displace the context on the caller's thread
+    try:
+        return worker.call(_enumerate)
+    finally:
+        worker.stop()
+
+
+def devices() -> list[DeviceInfo]:
+    adapters = _adapters()
+    from glinfer_wgpu_gl._wgpu.driver import describe
+
+    return [describe(adapter, index) for index, adapter in enumerate(adapters)]
+
+
+def open_device(options: Mapping[str, Any]) -> Device:
+    own = options.get("wgpu_device")
+    index = 0 if own is not None else choose_device(devices(), options.get("device")).index
+    from glinfer_wgpu_gl._wgpu.driver import WgpuDriver, request_device
+
+    if own is None:
+        driver = shared_driver(
+            ("wgpu", index), lambda worker: WgpuDriver(request_device(_adapters()[index]), index, worker)
+        )
+    elif (driver := _borrowed.get(id(own))) is None or driver.lost:
+        driver = _borrowed[id(own)] = WgpuDriver(own, index, None)
+    return ComputeDevice(driver, options)

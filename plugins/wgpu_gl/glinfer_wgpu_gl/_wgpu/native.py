@@ -1,0 +1,80 @@
+"""The few calls for which wgpu-py's own wrappers are too slow, or have no option. They tie us to its version."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from wgpu.backends.wgpu_native import _api
+
+from glinfer.dtypes import Array
+from glinfer_wgpu_gl._driver import Dispatch
+
+_native: Any = _api
+_lib, _checked, _ffi = _native.lib, _native.libf, _native.ffi
+
+
+def trusted_module(device: Any, source: str) -> Any:
+    """A shader module without added loop counters and bounds checks: our loops end, and our loads are confined."""
+    chain = _native.new_struct("WGPUChainedStruct", sType=_lib.WGPUSType_ShaderSourceWGSL)
+    code = _native.new_struct_p("WGPUShaderSourceWGSL *", code=_native.to_c_string_view(source), chain=chain)
+    descriptor = _native.new_struct_p(
+        "WGPUShaderModuleDescriptor *",
+        nextInChain=_ffi.cast("WGPUChainedStruct *", code),
+        label=_native.to_c_string_view(""),
+    )
+    return _native.GPUShaderModule(
+        "", _checked.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, 0), device
+    )
+
+
+def encode(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
+    """Record dispatches. wgpu validates them, and places their barriers, when the encoder is finished."""
+    handle, nothing = compute_pass._internal, _ffi.NULL
+    use, bind = _lib.wgpuComputePassEncoderSetPipeline, _lib.wgpuComputePassEncoderSetBindGroup
+    launch = _lib.wgpuComputePassEncoderDispatchWorkgroups
+    for program, group, x, y, _, _ in dispatches:
+        use(handle, program.handle[0]._internal)
+        bind(handle, 0, group._internal, 0, nothing)
+        launch(handle, x, y, 1)
+    compute_pass.end()
+
+
+class Mapper:
+    """Maps buffers and waits on the calling thread, where wgpu-py would hand the wait to another."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._outcomes: list[int] = []
+        self._callback = _ffi.callback(
+            "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", lambda status, *_: self._outcomes.append(status)
+        )
+        self._info = _native.new_struct(
+            "WGPUBufferMapCallbackInfo", mode=_lib.WGPUCallbackMode_AllowProcessEvents, callback=self._callback
+        )
+
+    def wait(self, readable: Any, read_bytes: int, writable: Any) -> bool:
+        """Wait for all that was submitted, and map the staging buffers that are given. False if the device is gone."""
+        self._outcomes.clear()
+        requests = [(readable, _lib.WGPUMapMode_Read, read_bytes)] if readable else []
+        requests += [(writable, _lib.WGPUMapMode_Write, writable.size)] if writable else []
+        for buffer, mode, nbytes in requests:
+            _checked.wgpuBufferMapAsync(buffer._internal, mode, 0, nbytes, self._info)
+        _checked.wgpuDevicePoll(self._device._internal, True, _ffi.NULL)
+        while len(self._outcomes) < len(requests):
+            _checked.wgpuDevicePoll(self._device._internal, True, _ffi.NULL)
+        return all(status == _lib.WGPUMapAsyncStatus_Success for status in self._outcomes)
+
+    @staticmethod
+    def view(buffer: Any, nbytes: int) -> Array:
+        return np.frombuffer(
+            _ffi.buffer(_checked.wgpuBufferGetMappedRange(buffer._internal, 0, nbytes), nbytes), np.uint8
+        )
+
+    @staticmethod
+    def unmap(buffer: Any) -> None:
+        _checked.wgpuBufferUnmap(buffer._internal)
+
+
+def tick_seconds(device: Any) -> float:
+    """The length of one tick of a timestamp."""
+    return float(_lib.wgpuQueueGetTimestampPeriod(device.queue._internal)) / 1e9
