@@ -10,7 +10,7 @@ from glinfer.ir.graph import Depends, InRange, Map, Tensor, broadcast_load, broa
 from glinfer.ir.index import flatten, unflatten
 from glinfer.ir.known import known_array
 from glinfer.ir.node import Expr
-from glinfer.ir.sizes import Size, lower_bound, product, same_shape
+from glinfer.ir.sizes import Size, product, same_shape
 
 #: The most tensors that one Map joins, which is within every device's count of inputs.
 _JOIN_WIDTH = 4
@@ -136,7 +136,7 @@ def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor
         return ex.apply("min", ex.apply("max", ex.apply("where", i < 0, i + extent, i), 0), high)
 
     result = elementwise(wrap, indices, dtype=INT32)
-    proven = indices.bounds and min(lower_bound(indices.bounds[0] - low), lower_bound(high - indices.bounds[1])) >= 0
+    proven = indices.bounds and indices.bounds[0] >= low and indices.bounds[1] <= high  # a guard costs no read-back
     if not proven and indices.depends and indices.size != 0:
         assert isinstance(result.source, Map)
         return Tensor(result.shape, INT32, InRange(result.source.axes, result.source.body, indices, low, high))
