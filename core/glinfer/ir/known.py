@@ -11,11 +11,12 @@ import numpy as np
 
 from glinfer import dtypes
 from glinfer.dtypes import Array
+from glinfer.ir.float_sizes import Quotient, on_float_sizes
 from glinfer.ir.graph import Depends, Input, Map, Reduce, Tensor
 from glinfer.ir.interpret import Interpreter
 from glinfer.ir.node import Expr, post_order, walk
 from glinfer.ir.scalar_ops import compute
-from glinfer.ir.sizes import Sym, hint, lower_bound, product, upper_bound
+from glinfer.ir.sizes import Size, Sym, hint, lower_bound, product, upper_bound
 
 #: Tensors up to this size are evaluated an element at a time, which keeps their symbols.
 _SYMBOLIC_ELEMENTS = 64
@@ -53,6 +54,10 @@ def known_values(root: Tensor) -> Array:
         if tensor.known is None:
             tensor.known = _evaluate(tensor)
     assert root.known is not None
+    if dtypes.is_float(root.dtype) and root.known.size <= _SYMBOLIC_ELEMENTS:
+        for index, value in np.ndenumerate(root.known):
+            if isinstance(value, Quotient):
+                root.known[index] = _plain(value, dtypes.compute_type(root.dtype)).item()
     return root.known
 
 
@@ -110,16 +115,26 @@ def _element(order: list[Expr], axes: tuple[Expr, ...], index: tuple[int, ...]) 
 
 
 def _operate(op: str, dtype: dtypes.DType, operand_type: dtypes.DType, *args: Any) -> Any:
-    if any(isinstance(arg, Sym) for arg in args) and dtype.kind != "f":
-        result = None
-        if op == "cast" and dtype == dtypes.BOOL:
+    if any(isinstance(arg, Sym | Quotient) for arg in args):
+        result: Any = None
+        if "f" in (dtype.kind, operand_type.kind):
+            result = on_float_sizes(op, dtype, args)
+        elif op == "cast" and dtype == dtypes.BOOL:
             return args[0] != 0
-        if op in _ON_SIZES:
+        elif op in _ON_SIZES:
             result = _ON_SIZES[op](*args)
         elif op in ("div", "rem", "mod") and args[1] > 0 and (op == "mod" or args[0] >= 0):
             result = args[0] // args[1] if op == "div" else args[0] % args[1]
-        least, greatest = dtypes.integer_range(dtype)
-        if result is not None and least <= lower_bound(result) and upper_bound(result) <= greatest:
+        if result is not None and (dtype.kind == "f" or _fits(result, dtype)):
             return result
-    plain = [np.asarray(int(arg) if isinstance(arg, Sym) else arg, operand_type) for arg in args]
-    return compute(op, dtype, *plain).item()
+    return compute(op, dtype, *(_plain(arg, operand_type) for arg in args)).item()
+
+
+def _fits(size: Size, dtype: dtypes.DType) -> bool:
+    least, greatest = dtypes.integer_range(dtype)
+    return least <= lower_bound(size) and upper_bound(size) <= greatest
+
+
+def _plain(value: Any, dtype: dtypes.DType) -> Array:
+    """A number, with the plan tied to any symbol in it."""
+    return np.asarray(int(value) if isinstance(value, Sym) else value, dtype)
