@@ -62,12 +62,15 @@ def _means(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     own, added = (T.full((*tensor.shape[:2], 1), 1, dtypes.INT32) for tensor in (x, updates))
     counts = T.scatter(own, rows, added, "add")
     if dtypes.is_float(x.dtype):
-        return T.scatter(x, rows, updates, "add") / T.cast(counts, dtypes.compute_type(x.dtype))
+        return T.elementwise(
+            lambda total, n: total / T.cast(n, total.dtype), T.scatter(x, rows, updates, "add"), counts
+        )
     wide = dtypes.UINT64 if x.dtype == dtypes.UINT64 else dtypes.INT64
     x, updates, counts = (T.cast(tensor, wide) for tensor in (x, updates, counts))
     shares = T.map((*rows.shape, 1), lambda group, update, _: counts[group, rows[group, update], 0])
     quotients = T.scatter(x / counts, rows, updates / shares, "add")
-    return quotients + T.scatter(T.fmod(x, counts), rows, T.fmod(updates, shares), "add") // counts
+    remainders = T.scatter(T.fmod(x, counts), rows, T.fmod(updates, shares), "add")
+    return quotients + remainders // counts
 
 
 @OPERATORS.op("TensorScatter", since=24)

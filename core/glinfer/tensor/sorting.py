@@ -19,8 +19,8 @@ from glinfer.tensor.math import clip, isnan, maximum, minimum, where
 from glinfer.tensor.scans import suits_one_loop
 from glinfer.tensor.views import axis_of, full, move_axis, replaced, stored
 
-#: The length of the runs that are sorted by counting, before any merge.
-_RUN = 32
+#: The length of the runs that are sorted by counting, before any merge. Each doubling saves a shader.
+_RUN = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,8 @@ class Sort(Primitive):
         keys, length = stored(self.x), self.x.shape[-1]
         if suits_one_loop(keys.size, length):
             return self._counted(keys, None)
-        order, width = self._counted(keys, _RUN), _RUN
+        width = min(_RUN, upper_bound(length))
+        order = self._counted(keys, width)
         while width < upper_bound(length):
             order, width = self._merged(keys, order, width), 2 * width
         return map_((*keys.shape[:-1], self.count), lambda *i: order[i], INT32)
