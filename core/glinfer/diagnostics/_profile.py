@@ -102,7 +102,7 @@ def _bytes(step: Step) -> Size:
 
 def _flops(step: Step) -> Size:
     """The arithmetic that the primitive and its epilogue call for, however the kernel goes about it."""
-    each: Size = 0
+    each: Size = step.primitive.flops_each()
     match step.primitive:
         case MatMul(a=a):
             each = 2 * a.shape[-1]

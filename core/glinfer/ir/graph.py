@@ -67,6 +67,10 @@ class Primitive:
         """The result in NumPy, or None to have the expansion evaluated."""
         return None
 
+    def flops_each(self) -> Size:
+        """For a kernel set's own primitive: the arithmetic for each element of its result, as a profile shows it."""
+        return 0
+
 
 @dataclass(frozen=True, eq=False)
 class Input(Primitive):

@@ -23,6 +23,9 @@ class Tiled(Primitive):
     tiling: Tiling
     problem: Problem
 
+    def flops_each(self) -> ir.Size:
+        return 2 * self.a.shape[-1]
+
 
 def build(step: Step, device: ComputeDevice) -> Launch:
     return _Writer(step).launch()
