@@ -22,12 +22,26 @@ def why_missing(name):
     return None
 
 
+def missing(reason):
+    """Skip, except in CI, where nothing may be missing."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_download(repository, filename):
+    """The path of a file from Hugging Face."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(repository, filename)
+    except Exception as error:
+        missing(f"cannot download {filename} of {repository}: {type(error).__name__}")
+
+
 def require(name):
-    """Skip where a backend cannot open, except in CI, where that is a failure."""
     if name not in BACKENDS:
         pytest.skip(f"{name} is not in GLINFER_TEST_BACKENDS")
     if reason := why_missing(name):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        missing(reason)
     return name
 
 
