@@ -16,7 +16,7 @@ TINY, HUGE = np.finfo(f32).smallest_normal, np.finfo(f32).max
 
 
 class Row(NamedTuple):
-    """`text` computes `r` from the feeds, through values of its own that begin with @. Floats may be `ulps` from `want`."""
+    """`text` computes `r` from the feeds; its other values begin with @. Floats may be `ulps` from `want`."""
 
     text: str
     want: np.ndarray

@@ -73,8 +73,8 @@ case("limit_prime_size", "y = Relu(x)", {"x": noise(4194319)})
 # Shapes, layouts and cached programs.
 case("shape_same_upper_stride", 'y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w)',
      {"x": np.ones((1, 1, 4, 4), f32)}, consts={"w": np.ones((1, 1, 3, 3), f32)}, want=f32([[[[9, 6], [6, 4]]]]))
-case("shape_pointwise_stride", "y = Conv<strides=[2,2]>(x, w)", {"x": noise(2, 3, 5, 7)}, {"x": noise(2, 3, 5, 7, seed=1)},
-     consts={"w": noise(5, 3, 1, 1)})
+case("shape_pointwise_stride", "y = Conv<strides=[2,2]>(x, w)", {"x": noise(2, 3, 5, 7)},
+     {"x": noise(2, 3, 5, 7, seed=1)}, consts={"w": noise(5, 3, 1, 1)})
 case("shape_changing_batch", "y = Gemm(x, w)", {"x": noise(1, 3)}, {"x": noise(100, 3)}, {"x": noise(1, 3, seed=1)},
      consts={"w": noise(3, 2)})
 case("shape_empty_input", "y = Pad(x, p)", {"x": noise(0, 4)}, consts={"p": i64([0, 0, 2, 0])},
@@ -83,7 +83,8 @@ case("shape_batch_norm_rank_2", "y = BatchNormalization(x, s, b, m, v)", {"x": n
      consts={"s": noise(128), "b": noise(128, seed=1), "m": noise(128, seed=2), "v": 1 + noise(128, seed=3) ** 2})
 case("cache_fused_activation", "a = Conv<pads=[1,1,1,1]>(x, w) r = Relu(a) y = Conv<pads=[1,1,1,1]>(r, w)",
      {"x": noise(1, 4, 6, 6)}, consts={"w": noise(4, 4, 3, 3)})
-case("cache_shape_from_input", "y = Reshape(x, s)", {"x": noise(6), "s": i64([2, 3])}, {"x": noise(6), "s": i64([3, 2])})
+case("cache_shape_from_input", "y = Reshape(x, s)", {"x": noise(6), "s": i64([2, 3])},
+     {"x": noise(6), "s": i64([3, 2])})
 case("old_opset_softmax", "y = Softmax<axis=1>(x)", {"x": noise(2, 3, 4)}, opset=11)
 
 # float16 is a storage type: sums and indices need more.
