@@ -1,0 +1,1 @@
+"""The operators of the com.microsoft domain, as onnxruntime computes them."""

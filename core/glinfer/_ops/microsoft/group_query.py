@@ -1,0 +1,129 @@
+"""GroupQueryAttention. Each sequence's length is data on the device, so one plan serves every token."""
+
+from typing import Any
+
+from glinfer import tensor as T
+from glinfer._ops.heads import Attending, merge_heads, rotated, split_heads
+from glinfer._ops.microsoft.attention import split_features
+from glinfer._ops.table import Table
+from glinfer.errors import InputError, ModelError, UnsupportedError
+from glinfer.ir import as_index
+from glinfer.tensor import Expr, Size, Tensor
+
+OPERATORS = Table("com.microsoft")
+
+
+@OPERATORS.op("GroupQueryAttention")
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    total_sequence_length: T.Int | None = None,
+    cos_cache: Tensor | None = None,
+    sin_cache: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = -1,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> tuple[Tensor, ...]:
+    is_quantized = k_scale is not None or v_scale is not None or {k_quant_type, v_quant_type} != {"NONE"}
+    if is_quantized or kv_cache_bit_width or sliding_window_cache or qk_output:
+        raise UnsupportedError("it does not handle a quantized or a sliding cache, or qk_output")
+    if seqlens_k is None or total_sequence_length is None or (past_key is None) != (past_value is None):
+        raise ModelError("expected seqlens_k, total_sequence_length, and past_key together with past_value")
+    if key is None or value is None:
+        depth = query.shape[-1] // (num_heads + 2 * kv_num_heads)
+        query, key, value = split_features(query, [heads * depth for heads in (num_heads, kv_num_heads, kv_num_heads)])
+    q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    q = _normalized(q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalized(k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+
+    batch, _, queries, _ = q.shape
+    total, cached = total_sequence_length, 0 if past_key is None else past_key.shape[2]
+    if k.shape[2] != queries:
+        raise UnsupportedError("it needs a new key for each query")
+    if not queries <= total <= cached + queries:
+        raise InputError(f"total_sequence_length is {total}, with {cached} cached tokens and {queries} new ones")
+    last = T.reshape(T.positions(seqlens_k, total, from_end=False), [batch])
+    # A prompt is padded on the right, so a sequence that is shorter than it has no past.
+    past = T.map([batch], lambda b: T.maximum(as_index(last[b]) + 1 - queries, 0))
+
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        rows = _rotary_rows(position_ids, past, queries, total, cos_cache.shape[0])
+        pairs = cos_cache.shape[1]
+        q, k = (rotated(x, cos_cache, sin_cache, lambda b, s: (rows[b, s],), pairs, rotary_interleaved) for x in (q, k))
+    capacity = max(total, cached)
+    present_key, present_value = _written(past_key, k, past, capacity), _written(past_value, v, past, capacity)
+
+    def visible(b: Expr, _: Expr, row: Expr, column: Expr) -> Expr:
+        distance = as_index(past[b]) + row - column
+        if not causal:
+            return column <= as_index(last[b])
+        return (distance >= 0) & (distance < local_window_size) if local_window_size >= 0 else distance >= 0
+
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = T.full([num_heads], 0, q.dtype)
+    stages = Attending(
+        q,
+        T.narrow(present_key, 2, 0, total),
+        T.narrow(present_value, 2, 0, total),
+        scale or None,
+        bias=None if attention_bias is None else T.narrow(attention_bias, -1, 0, min(total, attention_bias.shape[-1])),
+        keep=T.map((batch, 1, queries, total), visible),
+        softcap=softcap,
+        sinks=None if head_sink is None else T.reshape(head_sink, [num_heads]),
+    )
+    return merge_heads(stages.result()), present_key, present_value
+
+
+def _normalized(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    return x if weight is None else T.normalize(x, epsilon, centered=False) * weight
+
+
+def _rotary_rows(position_ids: Tensor | None, past: Tensor, queries: Size, total: Size, limit: Size) -> Tensor:
+    """The row of the rotary tables for each new token."""
+    shape = past.shape[0], queries
+    if position_ids is not None:
+        return T.broadcast_to(T.positions(position_ids, limit, from_end=False), shape)
+    if total > limit:
+        raise InputError(f"the rotary tables have {limit} rows, which is too few for {total} tokens")
+    return T.map(shape, lambda b, position: position + past[b])
+
+
+def _written(cache: Tensor | None, new: Tensor, past: Tensor, capacity: Size) -> Tensor:
+    """A cache with the new tokens after each sequence's past, and zeros after them."""
+    if cache is not None and T.replaced(cache.shape, 2, 0) != T.replaced(new.shape, 2, 0):
+        raise ModelError(f"a cache {list(cache.shape)} does not fit new tokens {list(new.shape)}")
+
+    def element(b: Expr, head: Expr, position: Expr, feature: Expr) -> Any:
+        offset = position - as_index(past[b])
+        fresh = T.load_or(new, (b, head, offset, feature), 0.0)
+        return fresh if cache is None else T.where(offset < 0, cache[b, head, position, feature], fresh)
+
+    return T.map(T.replaced(new.shape, 2, capacity), element, new.dtype)

@@ -1,0 +1,269 @@
+"""Block-quantized weights, and the operators that onnxruntime's quantizer writes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from glinfer import dtypes
+from glinfer import tensor as T
+from glinfer._ops import quantization
+from glinfer._ops.activations import leaky_relu
+from glinfer._ops.microsoft.fused import labelled, plus
+from glinfer._ops.pooling import average_pool, global_average_pool
+from glinfer._ops.products import scaled, transposed_if
+from glinfer._ops.quantization import dequantize, for_columns, for_rows, matmul_integer, quantize, requantized
+from glinfer._ops.table import Table
+from glinfer.dtypes import FLOAT32, INT32, UINT8, Array
+from glinfer.errors import ModelError, UnsupportedError
+from glinfer.ir import Constant, as_index
+from glinfer.tensor import Expr, Size, Tensor
+
+OPERATORS = Table("com.microsoft")
+OPERATORS.op("QuantizeLinear")(quantize)
+OPERATORS.op("DequantizeLinear")(dequantize)
+
+_UNSIGNED = {2: dtypes.from_onnx(TensorProto.UINT2), 4: dtypes.from_onnx(TensorProto.UINT4), 8: UINT8}
+
+
+def _unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
+    """Bytes as a tensor [*rows, fields] of narrow integers, lowest bits first."""
+    if bits not in _UNSIGNED or packed.dtype != UINT8:
+        raise UnsupportedError(f"a kernel does not unpack fields of {bits} bits from {packed.dtype}")
+    per_byte, source, dtype = 8 // bits, packed.source, _UNSIGNED[bits]
+    data = T.reshape(packed, (*rows, -1))
+    shape = (*rows, data.shape[-1] * per_byte)
+    if bits == 8:
+        return data
+    if isinstance(source, Constant):
+        # As a constant of a narrow type, it lies on the device as compactly as before, and has linear indices.
+        sizes = tuple(map(int, shape))
+
+        def read() -> Array:
+            fields = source.read().reshape(-1, 1) >> np.arange(0, 8, bits, dtype=UINT8) & UINT8.type(2**bits - 1)
+            return fields.astype(dtype).reshape(sizes)
+
+        return T.constant(Constant(f"{source.key} as {dtype}{sizes}", sizes, dtype, read))
+
+    def element(*i: Expr) -> Any:
+        byte = T.cast(data[(*i[:-1], i[-1] // per_byte)], INT32)
+        return byte >> i[-1] % per_byte * bits & 2**bits - 1
+
+    return T.map(shape, element, dtype)
+
+
+@OPERATORS.op("MatMulNBits")
+def matmul_n_bits(
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    g_idx: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    """`accuracy_level` is the least precision that the model accepts for `a`, which is never narrowed here."""
+    if weight_prepacked:
+        raise UnsupportedError("its weights are packed for one of onnxruntime's CUDA kernels")
+    blocks = T.ceil_div(K, block_size)
+    levels, steps = _unpacked(b, bits, [N]), T.reshape(scales, (N, blocks))
+    zeros = zero_points
+    if zeros is not None:
+        zeros = _unpacked(zeros, bits, [N]) if zeros.dtype == UINT8 else T.reshape(zeros, (N, blocks))
+    if levels.shape[1] != blocks * block_size or (zeros is not None and zeros.shape[1] < blocks):
+        raise ModelError(f"the weights or the zero points are not those of {N} x {K} in blocks of {block_size}")
+    groups = None if g_idx is None else T.positions(g_idx, blocks, from_end=False)
+
+    def weight(k: Expr, n: Expr) -> Any:
+        block = k // block_size if groups is None else groups[k]
+        zero = 2.0 ** (bits - 1) if zeros is None else T.cast(zeros[n, block], FLOAT32)
+        return (T.cast(levels[n, k], FLOAT32) - zero) * steps[n, block]
+
+    return plus(T.matmul(a, T.map((K, N), weight, a.dtype)), bias)
+
+
+@OPERATORS.op("GatherBlockQuantized")
+def gather_block_quantized(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    axis, blocked = T.axis_of(gather_axis, data.ndim), T.axis_of(quantize_axis, data.ndim)
+    middle = 2.0 ** (bits - 1) if data.dtype == UINT8 else 0.0
+    if data.dtype == UINT8:
+        data = _unpacked(data, bits, data.shape[:-1])
+        zero_points = None if zero_points is None else _unpacked(zero_points, bits, zero_points.shape[:-1])
+    extent, end, length = data.shape[axis], axis + indices.ndim, block_size or data.shape[blocked]
+    blocks = T.replaced(data.shape, blocked, T.ceil_div(data.shape[blocked], length))
+    steps = T.broadcast_to(scales, blocks)
+    if zero_points is not None and any(n < wanted for n, wanted in zip(zero_points.shape, blocks, strict=True)):
+        raise ModelError(f"expected a zero point for each of {list(blocks)} blocks, not {list(zero_points.shape)}")
+
+    def element(*i: Expr) -> Any:
+        given = indices[i[axis:end]]
+        row = as_index(given)
+        position = (*i[:axis], T.where(row < 0, row + extent, row), *i[end:])
+        block = T.replaced(position, blocked, position[blocked] // length)
+        zero = middle if zero_points is None else T.cast(zero_points[block], FLOAT32)
+        value = (T.cast(data[position], FLOAT32) - zero) * steps[block]
+        return T.where((given >= -extent) & (given < extent), value, 0.0)
+
+    return T.map((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), element, scales.dtype)
+
+
+@OPERATORS.op("MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    sums = T.cast(matmul_integer(a, b, a_zero, b_zero), FLOAT32)
+    # onnxruntime's optimizer may give the two scales in either order, so both broadcast as they stand.
+    return labelled(
+        plus(sums * T.broadcast_to(_squeezed(a_scale) * _squeezed(b_scale), sums.shape), bias), a_scale.dtype
+    )
+
+
+def _squeezed(parameter: Tensor) -> Tensor:
+    return T.reshape(parameter, ()) if parameter.size == 1 else parameter
+
+
+@OPERATORS.op("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    levels, a_scale, a_zero = quantization.dynamic_quantize(a)
+    return matmul_integer_to_float(levels, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@OPERATORS.op("QGemm")
+def quantized_gemm(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    c: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    a, b = transposed_if(transA, a), transposed_if(transB, b)
+    sums = plus(matmul_integer(a, b, a_zero, b_zero), c)
+    a_scale, b_scale = scaled(for_rows(a_scale, a), alpha), for_columns(b_scale, b)
+    if y_scale is None or y_zero is None:
+        y: Tensor = T.cast(sums, FLOAT32) * (a_scale * b_scale)
+        return y
+    return requantized(sums, a_scale, b_scale, _squeezed(y_scale), _squeezed(y_zero))
+
+
+def _channels_first(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
+    return T.move_axis(function(T.move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
+
+
+@OPERATORS.op("QLinearConv")
+def quantized_conv(x: Tensor, *parameters: Tensor, channels_last: int = 0, **geometry: Any) -> Tensor:
+    return _channels_first(lambda image: quantization.quantized_conv(image, *parameters, **geometry), x, channels_last)
+
+
+def _quantized_like(x: Tensor, y: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
+    """The floats y, in the integer type of x."""
+    if scale is None:
+        raise ModelError("the scale of the result is missing")
+    return quantize(y, scale, zero_point, output_dtype=dtypes.to_onnx(x.dtype))
+
+
+def _unary(name: str, function: Callable[..., Tensor]) -> None:
+    """Declare an operator that dequantizes its input, applies a function, and quantizes the result."""
+
+    @OPERATORS.op(name)
+    def lowering(
+        x: Tensor,
+        x_scale: Tensor,
+        x_zero: Tensor | None = None,
+        y_scale: Tensor | None = None,
+        y_zero: Tensor | None = None,
+        **attributes: Any,
+    ) -> Tensor:
+        return _quantized_like(x, function(dequantize(x, x_scale, x_zero), **attributes), y_scale, y_zero)
+
+
+def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @OPERATORS.op(name)
+    def lowering(
+        a: Tensor,
+        a_scale: Tensor,
+        a_zero: Tensor | None = None,
+        b: Tensor | None = None,
+        b_scale: Tensor | None = None,
+        b_zero: Tensor | None = None,
+        y_scale: Tensor | None = None,
+        y_zero: Tensor | None = None,
+    ) -> Tensor:
+        if b is None or b_scale is None:
+            raise ModelError("the second operand or its scale is missing")
+        y = function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
+        return _quantized_like(a, y, y_scale, y_zero)
+
+
+def _softmax(x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
+    if opset >= 13:
+        return T.softmax(x, axis)
+    axis = T.axis_of(axis, x.ndim)
+    return T.reshape(T.softmax(T.reshape(x, (*x.shape[:axis], T.product(x.shape[axis:])))), x.shape)
+
+
+def _average_pool(x: Tensor, *, channels_last: int = 0, **geometry: Any) -> Tensor:
+    return _channels_first(lambda image: average_pool(image, **geometry), x, channels_last)
+
+
+_binary("QLinearAdd", lambda a, b: a + b)
+_binary("QLinearMul", lambda a, b: a * b)
+_unary("QLinearSigmoid", lambda x: T.sigmoid(x))
+_unary("QLinearLeakyRelu", leaky_relu)
+_unary("QLinearSoftmax", _softmax)
+_unary("QLinearAveragePool", _average_pool)
+_unary("QLinearGlobalAveragePool", lambda x, channels_last=0: _channels_first(global_average_pool, x, channels_last))
+
+
+@OPERATORS.op("QLinearConcat")
+def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
+    """Each part comes with its scale and its zero point."""
+    parts = [dequantize(*triple) for triple in zip(triples[::3], triples[1::3], triples[2::3], strict=True)]
+    return quantize(T.concat(parts, axis), y_scale, y_zero)
+
+
+@OPERATORS.op("QLinearWhere")
+def quantized_where(
+    condition: Tensor,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    return quantize(T.where(condition, dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)), y_scale, y_zero)
