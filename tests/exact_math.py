@@ -141,10 +141,12 @@ def exact_results():
     rows = [
         Row("r = Div(a, b)", a / b),
         Row("r = Div(a, scale)", a / f32(0.0371)),
+        Row("r = Div(a, eight)", a / f32(-8)),
         Row("r = Pow(base, power)", f32(base.astype(int) ** power.astype(int))),
         Row("r = Sqrt(square)", whole),
     ]
-    return Table({"a": a, "b": b, "base": base, "power": power, "square": whole**2}, rows, {"scale": f32(0.0371)})
+    feeds = {"a": a, "b": b, "base": base, "power": power, "square": whole**2}
+    return Table(feeds, rows, {"scale": f32(0.0371), "eight": f32(-8)})
 
 
 def tempting_algebra():

@@ -1,6 +1,7 @@
 """Prints expressions as statements, in the part of GLSL that every dialect can be made from."""
 
 import contextlib
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -67,6 +68,13 @@ def _invites_folding(node: Expr) -> bool:
         return 0 in constants
     shifted = any(arg.op in ("add", "sub") and any(term.op == "const" for term in arg.args) for arg in node.args)
     return node.args[0] is node.args[1] or (bool(constants) and shifted)
+
+
+def _has_exact_inverse(node: Expr) -> bool:
+    if node.op != "const" or node.dtype.kind != "f":
+        return False
+    fraction, exponent = math.frexp(node.value)
+    return abs(fraction) == 0.5 and abs(exponent) < 126
 
 
 class Printer(ABC):
@@ -176,7 +184,9 @@ class Printer(ABC):
         if node.op in ("cast", "bitcast"):
             return self.conversion(node.op, node.args[0].dtype, node.dtype, args[0])
         if _invites_folding(node):
-            args = [f"opaque_float({arg})" for arg in args]
+            args = [f"opaque_float({args[0]})", args[1] if args[0] == args[1] else f"opaque_float({args[1]})"]
+        if node.op == "div" and _has_exact_inverse(node.args[1]):
+            return f"{args[0]} * {self.literal(1 / node.args[1].value, node.dtype)}"
         return self.operation(node.op, node.args[0].dtype, args)
 
     def index_division(self, node: Expr, dividend: str) -> str:
