@@ -3,14 +3,11 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.operands import as_float, one_of
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
-from glinfer.dtypes import Array
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.ir.known import known_array
 from glinfer.tensor import Expr, Tensor
@@ -137,14 +134,3 @@ def dropout(
     if training_mode and (ratio is None or known_array(ratio).any()):
         raise UnsupportedError("in training it draws random numbers")
     return x, T.full(x.shape, True, dtypes.BOOL)
-
-
-@OPERATORS.op("Dropout", since=12, kind="host", random=True)
-def dropout_on_host(
-    x: Array, ratio: Array | None = None, training_mode: Array | None = None, *, seed: int | None = None
-) -> tuple[Array, Array]:
-    rate = 0.0 if not training_mode else 0.5 if ratio is None else float(ratio.item())
-    if not 0 <= rate < 1:
-        raise ModelError(f"the ratio must be at least 0 and under 1, not {rate}")
-    keep = np.asarray(np.random.RandomState(None if seed is None else seed % 2**32).uniform(size=x.shape) >= rate)
-    return (x.astype(dtypes.compute_type(x.dtype)) * keep / (1 - rate)).astype(x.dtype), keep
