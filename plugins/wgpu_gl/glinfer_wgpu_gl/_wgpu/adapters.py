@@ -19,6 +19,9 @@ _borrowed: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionar
 
 
 def _enumerate() -> list[Any]:
+    if "XDG_RUNTIME_DIR" not in os.environ:
+        # Mesa's layer that orders devices by display would look for Wayland, and print errors that are none.
+        os.environ.setdefault("NODEVICE_SELECT", "1")
     try:
         import wgpu
 
