@@ -1,6 +1,7 @@
-"""Support vector machines and scalers. The simpler operators of ai.onnx.ml are left to ONNX's reference."""
+"""Linear models, support vector machines and scalers. The other operators of ai.onnx.ml are left to ONNX's reference."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,6 +34,53 @@ def normalizer(x: Array, *, norm: str = "MAX") -> Array:
     x = x.astype(dtypes.FLOAT64)
     size = x.max(-1, keepdims=True) if norm == "MAX" else np.linalg.norm(x, int(norm[1]), -1, keepdims=True)
     return np.asarray(x / np.where(size == 0, 1, size), dtypes.FLOAT32)
+
+
+@OPERATORS.op("FeatureVectorizer", kind="host")
+def feature_vectorizer(*inputs: Array, inputdimensions: Sequence[int]) -> Array:
+    """classical machine learning runs in NumPy"""
+    parts = []
+    for x, width in zip(map(np.atleast_2d, inputs), inputdimensions, strict=True):
+        rows = x.reshape(len(x), math.prod(x.shape[1:]))[:, :width].astype(dtypes.FLOAT32)
+        parts.append(np.pad(rows, [(0, 0), (0, width - rows.shape[1])]))
+    return np.concatenate(parts, 1)
+
+
+@OPERATORS.op("LinearRegressor", kind="host")
+def linear_regressor(
+    x: Array,
+    *,
+    coefficients: Sequence[float],
+    intercepts: Sequence[float] = (0.0,),
+    targets: int = 1,
+    post_transform: str = "NONE",
+) -> Array:
+    """classical machine learning runs in NumPy"""
+    scores = _kernel(x, coefficients, "LINEAR", ()) + intercepts
+    if scores.shape[1] != targets:
+        raise ModelError(f"{len(coefficients)} coefficients do not take {list(x.shape)} to {targets} targets")
+    return transformed(scores, post_transform).astype(dtypes.FLOAT32)
+
+
+@OPERATORS.op("LinearClassifier", kind="host")
+def linear_classifier(
+    x: Array,
+    *,
+    coefficients: Sequence[float],
+    intercepts: Sequence[float] = (0.0,),
+    classlabels_ints: Sequence[int] = (),
+    classlabels_strings: Sequence[str] = (),
+    multi_class: int = 0,
+    post_transform: str = "NONE",
+) -> tuple[Array, Array]:
+    """classical machine learning runs in NumPy"""
+    scores = _kernel(x, coefficients, "LINEAR", ()) + intercepts
+    winners = scores.argmax(1)
+    if scores.shape[1] == 1:  # two classes share one score
+        winners = (scores[:, 0] > 0).astype(np.intp)
+        scores = np.concatenate([1 - scores if post_transform == "NONE" else -scores, scores], 1)
+    labels = labels_of(classlabels_ints, classlabels_strings)
+    return labels[winners], transformed(scores, post_transform).astype(dtypes.FLOAT32)
 
 
 def _kernel(x: Array, vectors: Sequence[float], kind: str, parameters: Sequence[float]) -> Array:

@@ -35,6 +35,6 @@ def transformed(scores: Array, transform: str) -> Array:
 
 
 def _probit(chance: float) -> float:
-    return (
-        statistics.NormalDist().inv_cdf(chance) if 0 < chance < 1 else {0.0: -np.inf, 1.0: np.inf}.get(chance, np.nan)
-    )
+    if 0 < chance < 1:
+        return statistics.NormalDist().inv_cdf(chance)
+    return {0.0: -np.inf, 1.0: np.inf}.get(chance, np.nan)
