@@ -1,0 +1,1 @@
+"""Turns a schedule into textures and draws, as plain data. Nothing here needs a GL context."""

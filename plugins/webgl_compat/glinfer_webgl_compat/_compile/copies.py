@@ -1,0 +1,36 @@
+"""Shaders that only move texels. Their sizes are uniforms, so each is compiled once."""
+
+import functools
+
+from glinfer_webgl_compat._compile.assembly import new_shader
+from glinfer_webgl_compat._compile.description import Format
+
+
+@functools.cache
+def shifted_copy(glsl: int, format: Format) -> str:
+    """Copies `texture0`, so that its first row lands on row `size0`."""
+    shader, is_integer = new_shader(glsl, {}), format.endswith("ui")
+    with shader.block("void main()"):
+        row = f"int(gl_FragCoord.y) - {shader.uniform(0)}"
+        texel = shader.fetch(shader.sampler(0, is_integer), "int(gl_FragCoord.x)", row)
+        shader.write([texel], "uvec4" if is_integer else "vec4")
+    return shader.source(["copy"])
+
+
+@functools.cache
+def reflowed_copy(glsl: int, format: Format, gathered: int) -> str:
+    """Copies the `size2` texels of `texture0`, which has `size0` to a row, into rows of `size1`.
+
+    If `gathered` is 4, each texel written holds the red channels of four.
+    """
+    shader, is_integer = new_shader(glsl, {}), format.endswith("ui")
+    kind, sampler = "uvec4" if is_integer else "vec4", shader.sampler(0, is_integer)
+    source_width, width, count = (shader.uniform(0) for _ in range(3))
+    with shader.block(f"{kind} texel(int wanted)"):
+        shader.line(f"int number = wanted < {count} ? wanted : 0;\nint y = floordiv_int(number, {source_width});")
+        shader.line(f"return {shader.fetch(sampler, f'number - y * {source_width}', 'y')};")
+    with shader.block("void main()"):
+        shader.line(f"int first = (int(gl_FragCoord.y) * {width} + int(gl_FragCoord.x)) * {gathered};")
+        reds = ", ".join(f"texel(first + {n}).x" for n in range(gathered))
+        shader.write(["texel(first)" if gathered == 1 else f"{kind}({reds})"], kind)
+    return shader.source(["copy into other rows"])

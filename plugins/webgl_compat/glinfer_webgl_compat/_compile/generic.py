@@ -1,0 +1,136 @@
+"""Map and Reduce, in any layout: a fragment computes each lane of its texel."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from glinfer import ir
+from glinfer import tensor as T
+from glinfer.backend import Step
+from glinfer.codegen import loop_iterations
+from glinfer.ir import Expr, Map, Reduce, Size, Tensor
+from glinfer_webgl_compat._compile.assembly import Assembly
+from glinfer_webgl_compat._compile.shader import LONGEST_LOOP, Placed, Shader
+from glinfer_webgl_compat._compile.storage import Storage
+
+#: Prints the code for some elements of a tensor, and gives their values.
+Compute = Callable[[Shader, Sequence[Sequence[Expr]]], list[Expr]]
+
+#: The operations on integers whose stand-ins in GLSL ES 1.00 loop, and how often.
+_BIT_BY_BIT = frozenset({"pow", "and", "or", "xor", "shl", "shr"})
+_BITS = 25
+_MAX_UNROLLED_NODES = 40
+
+
+def emit_map(step: Step, assembly: Assembly) -> None:
+    source: Map = step.primitive
+
+    def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
+        return [step.result(index, ir.substitute(source.body, source.axes, index)) for index in indices]
+
+    storage = assembly.policy.of_result(step.output, exact=step.output in assembly.outputs)
+    emit_elements(assembly, step, storage, compute, len(step.inputs))
+
+
+def emit_reduce(step: Step, assembly: Assembly) -> None:
+    source: Reduce = step.primitive
+    dtype = source.body.dtype
+    unrolled = _unrolled_axis(source, assembly)
+    counters = [(f"r{axis}", n // 4 if axis == unrolled else n) for axis, n in enumerate(source.extents)]
+    inner = [ir.variable(*counter) for counter in counters]
+    taps = [inner] if unrolled is None else [T.replaced(inner, unrolled, inner[unrolled] * 4 + n) for n in range(4)]
+
+    def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
+        totals = [ir.placeholder(f"total{lane}", dtype) for lane in range(len(indices))]
+        terms = [
+            functools.reduce(
+                functools.partial(ir.apply, source.op),
+                [ir.substitute(source.body, source.axes + source.inner, (*index, *tap)) for tap in taps],
+            )
+            for index in indices
+        ]
+        for total in totals:
+            shader.line(f"{shader.type_name(dtype)} {total.value} = {shader.identity(source.op, dtype)};")
+        with shader.loops(counters, terms):
+            for total, term in zip(totals, terms, strict=True):
+                shader.line(f"{total.value} = {shader.value(ir.apply(source.op, total, term))};")
+        return [step.result(index, total) for index, total in zip(indices, totals, strict=True)]
+
+    storage = assembly.policy.of_result(step.output, exact=True)
+    emit_elements(assembly, step, storage, compute, ir.product(source.extents) * len(step.inputs))
+
+
+def emit_elements(assembly: Assembly, step: Step | None, storage: Storage, compute: Compute, cost: Size) -> None:
+    """The draws that fill a tensor, and if its integers may be inexact, those that raise the alarm."""
+    title = f"{type(step.primitive).__name__ if step else 'Output'} to {storage.kind.name} {storage.encoding}"
+
+    def fill(placed: Placed, raises_alarm: bool) -> bool:
+        at_risk = False
+        for part, target in enumerate(placed.textures):
+            shader = assembly.shader(len(assembly.draws) + 1 if raises_alarm else None)
+            _print_part(shader, placed.storage, part, compute)
+            assembly.draw(step, shader, title, [target], placed.storage.parts[part], (cost + 1) * placed.storage.lanes)
+            at_risk |= shader.may_be_inexact
+        return at_risk
+
+    if fill(assembly.place(storage), raises_alarm=False):
+        fill(assembly.alarm(assembly.policy.of_alarm(storage.tensor)), raises_alarm=True)
+
+
+def _print_part(shader: Shader, storage: Storage, part: int, compute: Compute) -> None:
+    with shader.block("void main()"):
+        x, y = shader.position(storage.width, storage.parts[part])
+        if len(storage.parts) > 1:
+            shader.line(f"y += {shader.uniform(part * storage.width)};")
+            y = ir.variable("y", storage.height)
+        extents = storage.texel_shape
+        first = next((axis for axis, n in enumerate(extents) if not ir.same_size(n, 1)), 0)
+        position = (ir.as_index(0),) * first + ir.unflatten(y * storage.width + x, extents[first:])
+        texel = [shader.named(f"t{axis}", i, n) for axis, (i, n) in enumerate(zip(position, extents, strict=True))]
+        shader.store(storage, compute(shader, storage.elements(texel)))
+
+
+def _unrolled_axis(source: Reduce, assembly: Assembly) -> int | None:
+    """An inner axis that runs along the lanes of some texture, so that four turns of it share a fetch."""
+    if len(ir.walk(source.body)) > _MAX_UNROLLED_NODES:
+        return None
+    for load in ir.loads(source.body):
+        lane = assembly.memory[load.value].storage.locate(load.args)[1]
+        for axis, (counter, extent) in enumerate(zip(source.inner, source.extents, strict=True)):
+            if ir.known_factor(extent) % 4 == 0 and counter.args[0] in set(ir.walk(lane)):
+                return axis
+    return None
+
+
+def _longest_loop(source: Reduce) -> int:
+    """How long a loop may be, given that the functions in it loop too, for each of four lanes."""
+    stand_ins = sum(node.dtype.kind in "iu" and node.op in _BIT_BY_BIT for node in ir.walk(source.body))
+    return max(LONGEST_LOOP // 2 // (1 + loop_iterations(source.body) + _BITS * stand_ins), 2)
+
+
+def is_too_long(tensor: Tensor, device: object) -> bool:
+    assert isinstance(tensor.source, Reduce)
+    return bool(ir.product(tensor.source.extents) > _longest_loop(tensor.source))
+
+
+def split_reduction(tensor: Tensor, device: object) -> Tensor:
+    """Reduce runs of the longest inner axis first, and then their results."""
+    source = tensor.source
+    assert isinstance(source, Reduce)
+    hints = [ir.hint(n) for n in source.extents]
+    axis = hints.index(max(hints))
+    others = ir.hint(ir.product(source.extents)) // hints[axis]
+    run = 1 << max((_longest_loop(source) // 4 // others).bit_length() - 1, 0)
+    if others == 1:
+        run = max(run, 2)
+    extent = source.extents[axis]
+    # The identity of min or max may not fit the dialect, so their last run is padded with the last element.
+    repeats = source.op in ("min", "max")
+
+    def term(index: Sequence[Expr], inner: Sequence[Expr]) -> Expr:
+        position = index[-1] * run + inner[axis]
+        inside = T.replaced(inner, axis, ir.apply("min", position, extent - 1) if repeats else position)
+        value = ir.substitute(source.body, source.axes + source.inner, (*index[:-1], *inside))
+        return value if repeats else ir.apply("where", position < extent, value, ir.identity_of(source.op, value.dtype))
+
+    shape = (*tensor.shape, ir.ceil_div(extent, run))
+    return T.reduce_axes(source.op, T.reduce(source.op, shape, T.replaced(source.extents, axis, run), term), [-1])

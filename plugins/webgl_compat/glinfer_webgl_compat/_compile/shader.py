@@ -1,0 +1,212 @@
+"""Prints one fragment shader: its loads from textures, its loops, and what it writes."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from glinfer import dtypes, ir
+from glinfer.codegen import Printer, comment_text
+from glinfer.dtypes import DType
+from glinfer.ir import Expr, ReduceOp, Size, Sym, Tensor
+from glinfer_webgl_compat._compile import stand_ins
+from glinfer_webgl_compat._compile.storage import Storage, byte_offset
+from glinfer_webgl_compat._glsl import get_glsl
+
+#: No loop is longer. Mesa silently ends a shader's loops after 65,535 iterations in all.
+LONGEST_LOOP = 8192
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor in memory: its storage, and the texture of each part."""
+
+    storage: Storage
+    textures: tuple[int, ...]
+
+
+class Shader(Printer):
+    """GLSL ES 3.00 or 3.30."""
+
+    library: Mapping[str, str] = {**Printer.library, **stand_ins.MODERN}
+
+    def __init__(self, glsl: int, memory: Mapping[Tensor, Placed]) -> None:
+        super().__init__()
+        self.glsl = get_glsl(glsl)
+        #: For each sampler, its texture and its type.
+        self.samplers: dict[int, str] = {}
+        self.sizes: list[Size] = []
+        #: Whether some integer may leave the range in which this dialect is exact.
+        self.may_be_inexact = False
+        self._memory = memory
+        self._addresses: dict[Expr, tuple[Expr, Expr, Expr]] = {}
+        self._outputs = ["vec4"]
+
+    def symbol(self, size: Sym) -> str:
+        number = next((n for n, known in enumerate(self.sizes) if ir.same_size(known, size)), None)
+        return self.uniform(size) if number is None else f"size{number}"
+
+    def uniform(self, size: Size) -> str:
+        """A size as a uniform even if it is a plain number, so that draws which differ in it share the shader."""
+        self.sizes.append(size)
+        return f"size{len(self.sizes) - 1}"
+
+    def position(self, width: int, rows: Size) -> tuple[Expr, Expr]:
+        """This fragment's column and row."""
+        self.line("int x = int(gl_FragCoord.x);\nint y = int(gl_FragCoord.y);")
+        return ir.variable("x", width), ir.variable("y", rows)
+
+    def named(self, name: str, index: Expr, extent: Size) -> Expr:
+        """An index in a variable of its own. Past the end it is the last one, so that padding reads nothing odd."""
+        if not ir.same_size(extent, 1):
+            self.line(f"int {name} = {self.value(ir.apply('min', index, extent - 1))};")
+        return ir.variable(name, extent)
+
+    @contextlib.contextmanager
+    def loops(self, counters: Sequence[tuple[str, Size]], needed: Sequence[Expr]) -> Iterator[None]:
+        """Nested loops. The parts of `needed` that a loop does not change are computed before it."""
+        counters = [(name, extent) for name, extent in counters if not ir.same_size(extent, 1)]
+        with contextlib.ExitStack() as stack:
+            for depth, (name, extent) in enumerate(counters):
+                self._hoist(needed, {inner for inner, _ in counters[depth:]})
+                stack.enter_context(self.loop(name, extent))
+            if not counters:
+                stack.enter_context(self.block(""))  # so that values of the variables it changes are forgotten
+            yield
+
+    @contextlib.contextmanager
+    def loop(self, name: str, extent: Size) -> Iterator[None]:
+        with self.block(f"for (int {name} = 0; {name} < {self.size(extent)}; {name}++)"):
+            yield
+
+    def identity(self, op: ReduceOp, dtype: DType) -> str:
+        return self.value(ir.identity_of(op, dtype))
+
+    def quad(self, lanes: Sequence[Expr]) -> str:
+        """Four floats as a vector. If they are one texel, in order, that is the texel itself."""
+        if all(lane.op == "load" and self.storage(lane).encoding.startswith("float") for lane in lanes):
+            places = [(lane.value, *self._address(lane)) for lane in lanes]
+            in_order = [ir.fixed_value(place[3]) for place in places]
+            one_texel = all(a is b for place in places for a, b in zip(place[:3], places[0][:3], strict=True))
+            if one_texel and all(isinstance(lane, int) and lane == n for n, lane in enumerate(in_order)):
+                return self._texel(lanes[0])
+        return self.let("vec4", f"vec4({', '.join(map(self.value, lanes))})")
+
+    def storage(self, load: Expr) -> Storage:
+        return self._memory[load.value].storage
+
+    def load(self, node: Expr) -> str:
+        storage, texel, lane = self.storage(node), self._texel(node), self._address(node)[2]
+        kind = self.type_name(node.dtype)
+        if storage.encoding == "uint64":
+            return f"{texel}.xy"
+        fixed = ir.fixed_value(lane)
+        if storage.encoding == "rgba8":
+            held = f"float_from_bytes({texel})"
+        else:
+            held = f"{texel}.{'xyzw'[fixed]}" if isinstance(fixed, int) else f"lane_of({texel}, {self.value(lane)})"
+        if storage.encoding == "byte":
+            return f"{kind}(floor({held} * 255.0 + 0.5) - {byte_offset(node.dtype)}.0)"
+        return held if kind == ("uint" if storage.encoding == "uint32" else "float") else f"{kind}({held})"
+
+    def sampler(self, texture: int, is_integer: bool) -> int:
+        self.samplers.setdefault(texture, "usampler2D" if is_integer else "sampler2D")
+        return list(self.samplers).index(texture)
+
+    def fetch(self, sampler: int, x: str, y: str) -> str:
+        return f"texelFetch(texture{sampler}, ivec2({x}, {y}), 0)"
+
+    def store(self, storage: Storage, values: Sequence[Expr]) -> None:
+        """Write a texel's lanes in a storage's encoding."""
+        names = ", ".join(map(self.value, values))
+        if storage.encoding in ("uint32", "uint64"):
+            self.write([f"uvec4({names}, 0u, 0u)" if storage.encoding == "uint64" else f"uvec4({names})"], "uvec4")
+        else:
+            self.write([f"bytes_from_float(float({names}))" if storage.encoding == "rgba8" else f"vec4({names})"])
+
+    def write(self, texels: Sequence[str], kind: str = "vec4") -> None:
+        """Write one texel to each render target."""
+        self._outputs = [kind] * len(texels)
+        for target, texel in enumerate(texels):
+            self.line(f"{self.glsl.output if len(texels) == 1 else self.target_name(target)} = {texel};")
+
+    def target_name(self, target: int) -> str:
+        return f"{self.glsl.output}{target}"
+
+    def source(self, title: Sequence[str]) -> str:
+        """The whole shader. `title` is comment lines, which follow the directives."""
+        body = "\n".join(self.lines) + "\n"
+        code = self.functions(body) + body
+        declarations = [
+            "precision highp float;",
+            "precision highp int;",
+            *(f"uniform highp {kind} texture{n};" for n, kind in enumerate(self.samplers.values())),
+            *(f"uniform int size{n};" for n in range(len(self.sizes))),
+            *["uniform vec4 opaque;"] * ("opaque." in code),
+            *self.declarations(),
+        ]
+        comments = [f"// {comment_text(line)}" for line in title]
+        return "\n".join(filter(None, [*self.directives(), *comments, *declarations])) + "\n\n" + code
+
+    def directives(self) -> list[str]:
+        return [self.glsl.version]
+
+    def declarations(self) -> list[str]:
+        if len(self._outputs) == 1:
+            return [self.glsl.output_declaration.replace("vec4", self._outputs[0])]
+        return [f"layout(location = {n}) out {kind} {self.target_name(n)};" for n, kind in enumerate(self._outputs)]
+
+    def coordinates(self, storage: Storage, texel: Expr) -> tuple[Expr, Expr]:
+        """A texel's column and row, which are inside the texture whatever its number."""
+        y, x = ir.divide(texel, storage.width)
+        return x, ir.apply("min", ir.apply("max", y, 0), storage.height - 1)
+
+    def _address(self, load: Expr) -> tuple[Expr, Expr, Expr]:
+        if load not in self._addresses:
+            texel, lane = self.storage(load).locate(load.args)
+            self._addresses[load] = (*self.coordinates(self.storage(load), texel), lane)
+        return self._addresses[load]
+
+    def _texel(self, load: Expr) -> str:
+        storage, (x, y, _) = self.storage(load), self._address(load)
+        is_integer = storage.encoding in ("uint32", "uint64")
+        kind = "uvec4" if is_integer else "vec4"
+        texel, start = "", 0
+        for texture, rows in zip(self._memory[load.value].textures, storage.parts, strict=True):
+            row = y if len(storage.parts) == 1 else ir.apply("min", ir.apply("max", y - start, 0), rows - 1)
+            fetched = self.let(kind, self.fetch(self.sampler(texture, is_integer), self.value(x), self.value(row)))
+            texel = self.let(kind, self.select(self.value(y < start), texel, fetched)) if texel else fetched
+            start += storage.width
+        return texel
+
+    def _hoist(self, roots: Sequence[Expr], changing: set[str]) -> None:
+        @functools.cache
+        def operands(node: Expr) -> Sequence[Expr]:
+            return self._address(node) if node.op == "load" else node.args
+
+        varies: set[Expr] = set()
+        for node in ir.post_order(roots, operands):
+            if (node.op == "variable" and node.value in changing) or any(arg in varies for arg in operands(node)):
+                varies.add(node)
+                for arg in operands(node):
+                    if arg not in varies:
+                        self.value(arg)
+        for root in roots:
+            if root not in varies:
+                self.value(root)
+
+
+def vertex_source(glsl: int) -> str:
+    """The vertex shader of every draw. Only probes use its varying, which some GPUs interpolate coarsely."""
+    words = get_glsl(glsl)
+    return (
+        f"{words.version}\n"
+        f"{words.attribute} vec2 corner;\n"
+        f"{words.varying_vertex} vec2 place;\n\n"
+        "void main() {\n    place = corner;\n    gl_Position = vec4(corner, 0.0, 1.0);\n}\n"
+    )
+
+
+def float_lanes(name: str) -> list[Expr]:
+    """The lanes of a vec4 variable."""
+    return [ir.placeholder(f"{name}.{lane}", dtypes.FLOAT32) for lane in "xyzw"]

@@ -1,0 +1,1 @@
+"""Replays draws on a real context."""
