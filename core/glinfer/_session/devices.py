@@ -21,6 +21,7 @@ def open_device(
     registry: Registry, name: str, options: Mapping[str, Any], extra: Collection[str], host_fallback: bool
 ) -> Device:
     """`extra` names those of the options that only some backends take."""
+    options = {**options, "layouts": registry.layouts}
     if name == "auto":
         return _Search(registry, options, extra).open(host_fallback)
     backend = registry.backends.get(name)
