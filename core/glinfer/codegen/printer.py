@@ -239,6 +239,8 @@ class Printer(ABC):
             value = f"{value}.x"
         if new == "bool":
             return f"!eq_float({value}, 0.0)" if old == "float" else f"{value} != {self.literal(0, source)}"
+        if source == dtypes.UINT32 and new == "float":
+            return f"float_from_uint({value})"
         if old == "float" and new != "float":
             value = f"{'uint' if target == dtypes.UINT32 else 'int'}_from_float({value})"
         return self.wrapped(f"{new}({value})", target)

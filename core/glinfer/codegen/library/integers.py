@@ -83,6 +83,11 @@ int int_from_float(float x) {
     return lt_float(abs(x), 2147483648.0) ? int(x) : (-2147483647 - 1);
 }
 
+// Some drivers round twice above 2^31. Halved, with its last bit kept as a trace, it is rounded once.
+float float_from_uint(uint x) {
+    return (x < 0x80000000u) ? float(int(x)) : (2.0 * float(int((x >> 1u) | (x & 1u))));
+}
+
 uint uint_from_float(float x) {
     return uint64_from_float(x).x;
 }

@@ -34,7 +34,7 @@ float float_from_uint64(uvec2 x) {
     float dropped = clamp(exponent_float(float(x.y)) + 1.0, 0.0, 32.0);
     uint count = uint(dropped);
     uint kept = shr_uint64(x, uvec2(count, 0u)).x;
-    return float(kept | min(shl_uint(x.x, 32u - count), 1u)) * pow2_float(dropped);
+    return float_from_uint(kept | min(shl_uint(x.x, 32u - count), 1u)) * pow2_float(dropped);
 }
 
 float float_from_int64(uvec2 x) {
