@@ -13,6 +13,14 @@ DRIVERS = "libegl1 libgl1 libgles2 libgl1-mesa-dri libvulkan1 mesa-vulkan-driver
 CANNOT_OPEN = "cannot open here"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_disk_cache(tmp_path_factory):
+    """Tests neither see the user's tuning and compiled programs, nor add to them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLINFER_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @functools.cache
 def why_missing(name):
     try:

@@ -114,6 +114,11 @@ def test_an_error_is_one_line_that_names_the_culprit(glinfer, line, culprit, tmp
     assert culprit in message
 
 
+def test_no_driver_adds_to_that_line():
+    result = in_a_process("-m", "glinfer", "run", "one.onnx", "-i", "z=x.npy")
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1), result.stderr
+
+
 @pytest.mark.parametrize("line", ["", "dance", "run", "run one.onnx --shape x=-1", "run one.onnx -o y.txt"])
 def test_misuse_is_one_line(glinfer, line):
     [message] = glinfer(line, status=2).splitlines()
