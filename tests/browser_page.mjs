@@ -1,0 +1,117 @@
+// The page of test_browser.py. It does each job with the export of that name, and gives what happened.
+
+const ARRAYS = {
+  bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int32: Int32Array, uint32: Uint32Array, int64: BigInt64Array,
+  uint64: BigUint64Array, float32: Float32Array,
+};
+
+const unpack = ([name, [type, text]]) => {
+  return [name, new ARRAYS[type](Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer)];
+};
+const pack = ([name, { type, dims, data }]) => {
+  if (!(data instanceof ARRAYS[type])) throw new Error(`${name} is a ${data.constructor.name}`);
+  return [name, [type, dims, btoa(Array.from(new Uint8Array(data.buffer), (x) => String.fromCharCode(x)).join(""))]];
+};
+const rejection = (promise) => promise.then(() => "it did not reject", (error) => error.message);
+const event = (target, name) => new Promise((resolve) => target.addEventListener(name, resolve, { once: true }));
+
+/** A canvas whose context claims to have no more render targets than `count`. */
+function canvasWithTargets(target, count) {
+  const canvas = document.createElement("canvas");
+  const gl = canvas.getContext(target === "webgl1" ? "webgl" : "webgl2");
+  const real = gl.getParameter.bind(gl);
+  const MAX_DRAW_BUFFERS = 0x8824;
+  gl.getParameter = (name) => (name === MAX_DRAW_BUFFERS ? Math.min(count, real(name)) : real(name));
+  const attach = gl.framebufferTexture2D.bind(gl);
+  gl.framebufferTexture2D = (binding, attachment, ...rest) => {
+    if (attachment - gl.COLOR_ATTACHMENT0 >= count) throw new Error("too many render targets");
+    attach(binding, attachment, ...rest);
+  };
+  return canvas;
+}
+
+const JOBS = {
+  async run(load, runs, { target, renderTargets }) {
+    const model = await load({ canvas: renderTargets && canvasWithTargets(target, renderTargets) });
+    // Nothing is looked at until all have run, so that a result that shared memory with a later one would show.
+    const results = await Promise.allSettled(runs.map((feeds) => model.run(feeds)));
+    model.dispose();
+    return results.map(({ value, reason }) => reason?.message ?? Object.entries(value).map(pack));
+  },
+
+  async feeds(load, [{ x, i }]) {
+    const model = await load();
+    const result = async (feeds) => Array.from((await model.run(feeds)).y.data);
+    const outcome = {
+      typed: await result({ x, i }),
+      plain: await result({ x: Array.from(x), i: Array.from(i, Number) }),
+      otherTypes: await result({ x: { data: Float64Array.from(x), dims: [3, 2] }, i: Int32Array.from(i, Number) }),
+      missing: await rejection(model.run({ x })),
+      unknown: await rejection(model.run({ x, i, z: x })),
+      short: await rejection(model.run({ x: x.subarray(1), i })),
+      transposed: await rejection(model.run({ x: { data: x, dims: [2, 3] }, i })),
+      pixels: await rejection(model.run({ x: new Uint8Array(6), i })),
+      fraction: await rejection(model.run({ x, i: [0, 0.5] })),
+    };
+    model.dispose();
+    return outcome;
+  },
+
+  async life(load, [feeds], { target, folder }) {
+    const canvas = document.createElement("canvas");
+    const model = await load({ canvas });
+    await model.run(feeds);
+    const loser = canvas.getContext(target === "webgl1" ? "webgl" : "webgl2").getExtension("WEBGL_lose_context");
+    canvas.addEventListener("webglcontextlost", (loss) => loss.preventDefault());
+    loser.loseContext();
+    const [lost] = await Promise.all([rejection(model.run(feeds)), event(canvas, "webglcontextlost")]);
+    await new Promise((resume) => setTimeout(resume));
+    loser.restoreContext();
+    await event(canvas, "webglcontextrestored");
+    const restored = await rejection(model.run(feeds));
+    model.dispose();
+    model.dispose();
+    const weights = new Uint8Array(await (await fetch(`${folder}/weights.bin`)).arrayBuffer());
+    const again = await load({ canvas, weights });
+    const reloaded = Array.from((await again.run(feeds)).y.data);
+    again.dispose();
+    return {
+      lost,
+      restored,
+      reloaded,
+      disposed: await rejection(model.run(feeds)),
+      stale: await rejection(load({ weights: weights.map((byte) => byte ^ 1) })),
+      absent: await rejection(load({ weights: "absent.bin" })),
+    };
+  },
+
+  async worker(_, [feeds], { folder }) {
+    const script = `onmessage = async ({ data }) => {
+      const run = async () => (await (await import("${new URL(`${folder}/model.mjs`, location)}")).load()).run(data);
+      postMessage(await run().then(({ y }) => Array.from(y.data), String));
+    };`;
+    const worker = new Worker(URL.createObjectURL(new Blob([script], { type: "text/javascript" })));
+    worker.postMessage(feeds);
+    const { data } = await event(worker, "message");
+    worker.terminate();
+    return data;
+  },
+
+  async page(_, __, { folder }) {
+    const frame = Object.assign(document.createElement("iframe"), { src: `${folder}/index.html` });
+    await event(document.body.appendChild(frame), "load");
+    const report = frame.contentDocument.getElementById("report");
+    while (!report.dataset.state) await new Promise((resume) => setTimeout(resume, 20));
+    return { text: report.textContent, elements: report.childElementCount };
+  },
+};
+
+export default async function (jobs) {
+  const outcomes = {};
+  for (const [name, job] of Object.entries(jobs)) {
+    const runs = job.runs.map((feeds) => Object.fromEntries(Object.entries(feeds).map(unpack)));
+    const work = import(`./${job.folder}/model.mjs`).then(({ load }) => JOBS[job.kind](load, runs, job));
+    outcomes[name] = await work.then((value) => ({ value }), (error) => ({ error: error.stack }));
+  }
+  return outcomes;
+}
