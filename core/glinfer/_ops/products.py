@@ -28,7 +28,17 @@ def gemm(
     if a.ndim < 1 or b.ndim != 2:
         raise ModelError(f"expected rows and a matrix, not the shapes {list(a.shape)} and {list(b.shape)}")
     y = scaled(T.matmul(transposed_if(transA, a), transposed_if(transB, b)), alpha)
-    return y if c is None or beta == 0 else y + T.broadcast_to(scaled(c, beta), y.shape)
+    return y if c is None or beta == 0 else plus(y, scaled(c, beta))
+
+
+def plus(x: Tensor, *addends: Tensor | None) -> Tensor:
+    """x and those of the addends that are given, each of which must broadcast to it."""
+    for addend in addends:
+        if addend is not None:
+            if T.broadcast_shape(x.shape, addend.shape) != x.shape:
+                raise ModelError(f"cannot broadcast {list(addend.shape)} to {list(x.shape)}")
+            x = x + addend
+    return x
 
 
 def transposed_if(wanted: int, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Sequence
 
 from glinfer import ir
@@ -19,14 +20,16 @@ x, row, gain, shift = map(anything, ("x", "row", "gain", "shift"))
 
 
 def _square(value: Pattern) -> Pattern:
-    return either(value * value, value**2)
+    return value * value
 
 
 def _normalised(value: Pattern, variance: Pattern) -> tuple[Pattern, Pattern]:
     """The value over its deviation, and the inverse of that deviation."""
     padded = variance + number("epsilon")
-    deviation = either(call("sqrt", padded), padded**0.5)
-    inverse = either(1 / deviation, deviation**-1, padded**-0.5, call("sqrt", 1 / padded))
+    root, is_unbounded = call("sqrt", padded), padded == -math.inf
+    # Pow by a half is written as a root that minds -inf, which a variance never is.
+    deviation = either(root, call("where", is_unbounded, math.inf, abs(root)))
+    inverse = either(1 / deviation, call("where", is_unbounded, 0, 1 / abs(root)), call("sqrt", 1 / padded))
     gained = either(gain * value / deviation, gain * value * inverse, value * (inverse * gain))
     return either(value / deviation, value * inverse, gained), inverse
 

@@ -9,25 +9,24 @@ from dataclasses import dataclass, replace
 from glinfer import ir
 from glinfer import tensor as T
 from glinfer._passes.graphs import aliases, is_view, opened, readers_of, tabulate, varies_with
-from glinfer.dtypes import DType, compute_type
 from glinfer.ir import Constant, Expr, Map, Tensor
 from glinfer.tensor import MatMul
 
 _log = logging.getLogger("glinfer")
 #: A larger matrix fills a device by itself, and might not fit in one binding once merged.
 _MAX_WEIGHTS = 1 << 24
-_MAX_WEIGHT_DEPTH = 12
+_MAX_DEPTH = 10
+_ROW, _COLUMN = "i0", "i1"  # as `ir.variables` names the axes of a matrix
 
 
 @dataclass(frozen=True)
 class _Sibling:
-    """`result` is cast(product) * scale + bias, reshaped. The scale and the bias have one value for each column."""
+    """`result` is cast(product) * scale + bias, reshaped. The scale and the bias vary only with the column."""
 
     product: MatMul
     result: Tensor
-    dtype: DType
-    scale: Tensor | None = None
-    bias: Tensor | None = None
+    scale: Expr
+    bias: Expr
 
 
 def merge_sibling_products(outputs: Sequence[Tensor]) -> None:
@@ -53,68 +52,67 @@ def _is_output(tensor: Tensor, readers: Mapping[Tensor, list[Tensor]]) -> bool:
 
 
 def _with_epilogue(product: Tensor, readers: Mapping[Tensor, list[Tensor]], levels: Mapping[Tensor, int]) -> _Sibling:
-    """Follow a product through the reshapes, the cast, the scale and the bias that nothing else reads."""
+    """Follow a product through the reshapes, the cast, the scales and the biases that nothing else reads."""
     assert isinstance(product.source, MatMul)
     row, column = ir.variables(product.shape)
     offset = ir.flatten((row, column), product.shape)
-    sibling, last = _Sibling(product.source, product, compute_type(product.dtype)), product
+    sibling = _Sibling(product.source, product, ir.as_expr(1, product.dtype), ir.as_expr(0, product.dtype))
+    last = product
 
     def is_last(value: Expr) -> bool:
         return value.op == "load" and value.value is last and ir.flatten(value.args, last.shape) is offset
 
-    def per_column(value: Expr) -> Tensor | None:
+    def is_per_column(value: Expr) -> bool:
         precedes = all(levels[load.value] < levels[product] for load in ir.loads(value))
-        return tabulate(value, [column], product.shape[1:]) if precedes and not varies_with(value, row) else None
+        return precedes and not varies_with(value, row)
 
-    while len(readers[last]) == 1 and sibling.bias is None:
+    while len(readers[last]) == 1:
         reader = readers[last][0]
         if not isinstance(reader.source, Map) or reader.pinned or not ir.same_size(reader.size, product.size):
             break
         body = ir.substitute(reader.source.body, reader.source.axes, ir.unflatten(offset, reader.shape))
-        others = [arg for arg in body.args if not is_last(arg)]
-        if is_last(body):
-            pass
-        elif body.op == "cast" and not others and sibling.result is product:
-            sibling = replace(sibling, result=reader, dtype=body.dtype)
-        elif body.op == "add" and len(others) == 1 and (bias := per_column(others[0])) is not None:
-            sibling = replace(sibling, result=reader, bias=bias)
-        elif body.op == "mul" and len(others) == 1 and sibling.scale is None:
-            if (scale := per_column(others[0])) is None:
+        others = [aliases(arg)[-1] for arg in body.args if not is_last(arg)]
+        if body.op == "cast" and not others and sibling.result is product:
+            sibling = _Sibling(product.source, reader, ir.const(1, body.dtype), ir.const(0, body.dtype))
+        elif body.op in ("add", "mul") and len(others) == 1 and is_per_column(others[0]):
+            sibling = _extended(sibling, reader, body.op, others[0])
+            if sibling.result is not reader:
                 break
-            sibling = replace(sibling, result=reader, scale=scale)
-        else:
+        elif not is_last(body):
             break
         last = reader
     return sibling
 
 
+def _extended(sibling: _Sibling, result: Tensor, op: str, operand: Expr) -> _Sibling:
+    """The sibling with one more operation, or as it is where that might change more than the last bit."""
+    has_bias = sibling.bias is not ir.const(0, operand.dtype)
+    if op == "add":
+        return sibling if has_bias else replace(sibling, result=result, bias=operand)
+    if not has_bias:
+        return replace(sibling, result=result, scale=sibling.scale * operand)
+    if operand.op == "const" and abs(operand.value) <= 1:
+        return replace(sibling, result=result, scale=sibling.scale * operand, bias=sibling.bias * operand)
+    return sibling
+
+
 def _merge(siblings: Sequence[_Sibling]) -> str | None:
     """Merge the products, or say why not."""
-    matrices, dtype = [sibling.product.b for sibling in siblings], siblings[0].dtype
+    matrices, dtype = [sibling.product.b for sibling in siblings], siblings[0].scale.dtype
     if sum(matrix.size for matrix in matrices) > _MAX_WEIGHTS:
         return "the weights are too large"
-    if any(sibling.dtype != dtype for sibling in siblings):
+    if any(sibling.scale.dtype != dtype for sibling in siblings):
         return "the results differ in type"
     widths = [matrix.shape[1] for matrix in matrices]
     shape = matrices[0].shape[0], sum(widths)
-    element = _side_by_side([matrix[ir.variables(matrix.shape)] for matrix in matrices], widths, _MAX_WEIGHT_DEPTH)
-    if element is None:
+    weight = _side_by_side([matrix[ir.variables(matrix.shape)] for matrix in matrices], widths)
+    if weight is None:
         return "the weights are stored in different ways"
-
-    def joined(parts: Sequence[Tensor | None], neutral: int) -> Tensor | int:
-        if all(part is None for part in parts):
-            return neutral
-        return T.concat(
-            [T.full([n], neutral, dtype) if x is None else x for x, n in zip(parts, widths, strict=True)], 0
-        )
-
-    product = T.matmul(siblings[0].product.a, tabulate(element, ir.variables(shape), shape))
-    merged = T.elementwise(
-        lambda value, scale, bias: ir.cast(value, dtype) * scale + bias,
-        product,
-        joined([sibling.scale for sibling in siblings], 1),
-        joined([sibling.bias for sibling in siblings], 0),
-    )
+    product = T.matmul(siblings[0].product.a, tabulate(weight, ir.variables(shape), shape))
+    scale = _side_by_side([sibling.scale for sibling in siblings], widths)
+    bias = _side_by_side([sibling.bias for sibling in siblings], widths)
+    axes = ir.variables(product.shape)
+    merged = tabulate(ir.cast(product[axes], dtype) * scale + bias, axes, product.shape)
     start: ir.Size = 0
     for sibling, width in zip(siblings, widths, strict=True):
         sibling.result.become(T.reshape(T.narrow(merged, 1, start, width), sibling.result.shape))
@@ -122,28 +120,40 @@ def _merge(siblings: Sequence[_Sibling]) -> str | None:
     return None
 
 
-def _side_by_side(elements: Sequence[Expr], widths: Sequence[ir.Size], depth: int) -> Expr | None:
-    """One element of matrices that are joined along their columns.
+def _side_by_side(elements: Sequence[Expr], widths: Sequence[ir.Size], depth: int = _MAX_DEPTH) -> Expr | None:
+    """One element of matrices that are joined along their columns. It is never None if they ignore the row.
 
     The stored data is joined, under the arithmetic that the matrices share, so quantized weights stay quantized.
     """
-    columns = [ir.variable("i1", width) for width in widths]
-    column, first = ir.variable("i1", sum(widths)), elements[0]
-    if any(x.dtype != first.dtype for x in elements) or not depth:
+    columns = [ir.variable(_COLUMN, width) for width in widths]
+    column, first = ir.variable(_COLUMN, sum(widths)), elements[0]
+    if any(x.dtype != first.dtype for x in elements):
         return None
     if all(x is first and not varies_with(x, own) for x, own in zip(elements, columns, strict=True)):
         return first
-    if not any(node.op == "variable" and node.value == "i0" for node in ir.walk(*elements)):
+    nodes = ir.walk(*elements)
+    is_vector = not any(node.op == "variable" and node.value == _ROW for node in nodes)
+    is_constant = not any(node.op == "load" and node.value.depends for node in nodes)
+    joined = None
+    if depth and not (is_vector and is_constant):
+        if all(x.op == "load" and isinstance(x.value.source, Constant) for x in (aliases(x)[-1] for x in elements)):
+            joined = _joined_load(elements, columns, widths, column)
+        else:
+            joined = _joined_operation(elements, widths, depth - 1)
+    if joined is None and is_vector:
         vectors = [tabulate(x, [own], [width]) for x, own, width in zip(elements, columns, widths, strict=True)]
         return T.concat(vectors, 0)[column]
-    if all(x.op == "load" and isinstance(x.value.source, Constant) for x in (aliases(x)[-1] for x in elements)):
-        return _joined_load(elements, columns, widths, column)
-    if any(x.op == "load" for x in elements):
-        inside = [x if (definition := opened(x)) is None else definition for x in elements]
-        return _side_by_side(inside, widths, depth - 1)
-    if any(x.op != first.op for x in elements) or first.op not in ("cast", "add", "sub", "mul", "div", "round_float16"):
+    return joined
+
+
+def _joined_operation(elements: Sequence[Expr], widths: Sequence[ir.Size], depth: int) -> Expr | None:
+    inside = [x if (definition := opened(x)) is None else definition for x in elements]
+    if any(new is not old for new, old in zip(inside, elements, strict=True)):
+        return _side_by_side(inside, widths, depth)
+    first = elements[0]
+    if first.op not in ("cast", "add", "sub", "mul", "div", "round_float16") or any(x.op != first.op for x in elements):
         return None
-    args = [_side_by_side(parts, widths, depth - 1) for parts in zip(*(x.args for x in elements), strict=True)]
+    args = [_side_by_side(parts, widths, depth) for parts in zip(*(x.args for x in elements), strict=True)]
     if args[0] is None or args[-1] is None:
         return None
     return ir.cast(args[0], first.dtype) if first.op == "cast" else ir.apply(first.op, *args)

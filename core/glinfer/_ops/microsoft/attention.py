@@ -5,8 +5,8 @@ from typing import Any
 
 from glinfer import tensor as T
 from glinfer._ops.heads import Attending, after, merge_heads, rotated, split_heads
-from glinfer._ops.microsoft.fused import plus
 from glinfer._ops.microsoft.quantized import matmul_integer_to_float
+from glinfer._ops.products import plus
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError, UnsupportedError

@@ -8,7 +8,7 @@ from glinfer import tensor as T
 from glinfer._ops import activations
 from glinfer._ops.convolution import conv
 from glinfer._ops.normalization import rms_normalization
-from glinfer._ops.products import gemm, scaled, transposed_if
+from glinfer._ops.products import gemm, plus, scaled, transposed_if
 from glinfer._ops.table import Table
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.tensor import Expr, Tensor
@@ -39,14 +39,6 @@ def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
     if name not in _ACTIVATIONS:
         raise UnsupportedError(f"there is no fused activation {name!r}")
     return _ACTIVATIONS[name](x, *parameters)
-
-
-def plus(x: Tensor, *addends: Tensor | None) -> Tensor:
-    """x and those of the addends that are given, each of which broadcasts to it."""
-    for addend in addends:
-        if addend is not None:
-            x = x + T.broadcast_to(addend, x.shape)
-    return x
 
 
 def labelled(x: Tensor, dtype: dtypes.DType) -> Tensor:

@@ -10,9 +10,9 @@ from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops import quantization
 from glinfer._ops.activations import leaky_relu
-from glinfer._ops.microsoft.fused import labelled, plus
+from glinfer._ops.microsoft.fused import labelled
 from glinfer._ops.pooling import average_pool, global_average_pool
-from glinfer._ops.products import scaled, transposed_if
+from glinfer._ops.products import plus, scaled, transposed_if
 from glinfer._ops.quantization import dequantize, for_columns, for_rows, matmul_integer, quantize, requantized
 from glinfer._ops.table import Table
 from glinfer.dtypes import FLOAT32, INT32, UINT8, Array
