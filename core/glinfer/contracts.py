@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import pkgutil
+import sys
 import typing
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
-from glinfer.errors import ModelError, UnsupportedError
+from glinfer.errors import ModelError, PluginError, UnsupportedError
 
 if TYPE_CHECKING:
     import onnx
@@ -60,10 +62,21 @@ class Operator:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The decorator gave the function's name to this object, so pickle would not find the function.
+        home = getattr(self.function, "__module__", "")
+        name = getattr(self.function, "__qualname__", "")
+        if getattr(sys.modules.get(home), name, None) is self:
+            return pkgutil.resolve_name, (f"{home}:{name}",)
+        return Operator, tuple(getattr(self, field.name) for field in fields(self))
+
     @functools.cached_property
     def _parameters(self) -> list[tuple[inspect.Parameter, Any]]:
         target = self.function.func if isinstance(self.function, functools.partial) else self.function
-        hints = typing.get_type_hints(target, include_extras=True)
+        try:
+            hints = typing.get_type_hints(target, include_extras=True)
+        except NameError as error:
+            raise PluginError(f"the annotations of {self.name} must be importable at run time: {error}") from error
         parameters = inspect.signature(self.function).parameters.values()
         return [(parameter, _role(hints.get(parameter.name))) for parameter in parameters]
 
@@ -128,4 +141,9 @@ def op(
     tuple; a list is one output, a sequence. `overrides` allows it to replace another plugin's operator,
     and `random` keeps it from being folded.
     """
+    if not isinstance(name, str):
+        raise PluginError('op takes the name of the operator, as in @glinfer.op("Name", domain="com.example")')
+    if kind not in typing.get_args(Kind):
+        raise PluginError(f"the kind of {name} must be one of {', '.join(typing.get_args(Kind))}, not {kind!r}")
+    domain = "" if domain == "ai.onnx" else domain
     return lambda function: Operator(name, domain, since, function, kind, overrides, random)

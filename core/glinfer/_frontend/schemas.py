@@ -20,7 +20,7 @@ Signature = tuple[tuple[DType, int] | None, ...]
 def find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
     try:
         return defs.get_schema(op_type, opset, domain)
-    except defs.SchemaError:
+    except (defs.SchemaError, TypeError):  # a damaged name or opset is not of the type that it takes
         return None
 
 
@@ -30,6 +30,8 @@ def output_types(node: Node, signature: Signature) -> dict[str, DType]:
     tensors_only = all(kind or not name for name, kind in zip(node.inputs, signature, strict=True))
     if schema is None or not tensors_only or any(isinstance(value, Graph) for value in node.attributes.values()):
         return {}
+    if schema.deprecated:
+        return {}  # onnx refuses to check these, yet models hold them
     types = dict(zip(node.inputs, _type_protos(signature, ranked=False), strict=True))
     try:
         inferred = shape_inference.infer_node_outputs(schema, node.proto, types)

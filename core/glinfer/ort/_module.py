@@ -1,0 +1,38 @@
+"""The functions at the top of the onnxruntime module."""
+
+import logging
+
+from glinfer.ort._install import API_VERSION
+
+PROVIDER = "GlinferExecutionProvider"
+CPU_PROVIDER = "CPUExecutionProvider"
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
+
+
+def get_available_providers() -> list[str]:
+    return [PROVIDER, CPU_PROVIDER]
+
+
+get_all_providers = get_available_providers
+
+
+def get_device() -> str:
+    """Always "CPU". Clients take "GPU" to mean CUDA, and would then hand over pointers to CUDA's memory."""
+    return "CPU"
+
+
+def get_version_string() -> str:
+    return API_VERSION
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Set the level of the `glinfer` logger, from 0 (verbose) to 4 (fatal)."""
+    logging.getLogger("glinfer").setLevel(_LEVELS[min(max(severity, 0), len(_LEVELS) - 1)])
+
+
+def _concerns_only_onnxruntime(*arguments: object, **keywords: object) -> None:
+    """Accepted, and without effect."""
+
+
+disable_telemetry_events = enable_telemetry_events = _concerns_only_onnxruntime
+preload_dlls = set_default_logger_verbosity = _concerns_only_onnxruntime
