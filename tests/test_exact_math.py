@@ -18,7 +18,7 @@ def test_results_are_numpys(backend, name):
 
 @pytest.mark.parametrize("name", WIDE)
 def test_wide_integers_are_exact_or_refused(backend, name):
-    if backend == "webgl1":
+    if backend == "webgl1" and name != "int8":
         with pytest.raises(glinfer.GlinferError):
             run(backend, name)
     else:

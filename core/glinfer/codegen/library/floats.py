@@ -90,9 +90,8 @@ float round_float16_float(float x) {
 }
 
 float round_bfloat16_float(float x) {
-    float exponent = exponent_float(x);
-    float result = scale_float(snap_float(mantissa_float(x), 65536.0), max(exponent, -252.0));
-    return isfinite_float(x) ? copysign_float(result, x) : x;
+    float result = scale_float(snap_float(mantissa_float(x), 65536.0), exponent_float(x));
+    return (isfinite_float(x) && (x != 0.0)) ? copysign_float(result, x) : x;
 }
 
 // Long division of the mantissas, 11 bits a step, in which every product is exact.
