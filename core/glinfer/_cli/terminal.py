@@ -108,7 +108,7 @@ def _progress(listener: _Listener) -> Iterator[None]:
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()
     try:
-        with contextlib.redirect_stdout(_Yielding(sys.stdout, stop)):  # type: ignore[type-var]
+        with contextlib.redirect_stdout(_Yielding(sys.stdout, stop)):
             yield
     finally:
         stop()
