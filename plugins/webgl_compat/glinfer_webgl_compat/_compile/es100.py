@@ -106,6 +106,10 @@ class Es100Shader(Shader):
         self.line("if (!inexact) discard;")
         self.write([f"vec4(bytes_of(float({number})), 255.0) / 255.0"])
 
+    def write(self, texels: Sequence[str], kind: str = "vec4") -> None:
+        # The output is mediump, and Mesa rounds to a half float what reaches it straight from a branch or a loop.
+        super().write([f"{texel} * opaque.y" for texel in texels], kind)
+
     def target_name(self, target: int) -> str:
         return f"gl_FragData[{target}]"
 
