@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_close, check, make_model, noise, onnxruntime_run
 
 import glinfer
-from glinfer._numpy_backend import _HostTensor
+from glinfer._numpy_backend import HostTensor
 from glinfer.errors import ModelError, UnsupportedError
 
 f32, i64 = np.float32, np.int64
@@ -101,7 +101,7 @@ def test_a_seed_fixes_a_series_of_draws(body, mean, deviation):
 def test_random_like_does_not_read_its_input_back(monkeypatch):
     feeds = {"x": noise(10, 10)}
     session = session_of("r = Relu(x) y = RandomNormalLike(r)", feeds)
-    monkeypatch.setattr(_HostTensor, "numpy", lambda _: pytest.fail("it was read back"))
+    monkeypatch.setattr(HostTensor, "numpy", lambda _: pytest.fail("it was read back"))
     assert session.run(None, feeds)[0].shape == (10, 10)
 
 
@@ -154,7 +154,8 @@ def forest(vote, ids, weights="0.1, 0.45, 0.2, 0.35, 0.02"):
         ),
         (
             "LinearClassifier",
-            f'coefficients={noise(6).tolist()}, intercepts=[0.1, 0.2], classlabels_ints=[3, 4], post_transform="SOFTMAX"',
+            f"coefficients={noise(6).tolist()}, intercepts=[0.1, 0.2], classlabels_ints=[3, 4], "
+            'post_transform="SOFTMAX"',
             EXAMPLES,
         ),
         ("LinearClassifier", "coefficients=[1.0, -2.0, 0.5], intercepts=[0.1], classlabels_ints=[3, 4]", EXAMPLES),

@@ -254,10 +254,10 @@ def reduce_(op: ReduceOp, shape: Sequence[Size], extents: Sequence[Size], elemen
     if product(shape) == 0 or product(extents) == 0:
         body = ex.as_expr(element(variables([2] * len(shape)), variables([2] * len(extents), "r")))
         return map_(shape, lambda *_: identity_of(op, body.dtype), stored_type(body))
+    if product(extents) == 1:
+        return map_(shape, lambda *index: element(index, variables([1] * len(extents))))
     axes, inner = variables(shape), variables(extents, "r")
     body = ex.as_expr(element(axes, inner))
-    if product(extents) == 1:
-        return Tensor(shape, stored_type(body), Map(axes, body))
     tensor = Tensor(shape, stored_type(body), Reduce(op, axes, inner, tuple(extents), body))
     if op in ("min", "max") and body.dtype.kind in "iu":
         tensor.bounds = lower_bound(body.low), upper_bound(body.high)

@@ -1,4 +1,4 @@
-"""Linear models, support vector machines and scalers. The other operators of ai.onnx.ml are left to ONNX's reference."""
+"""Linear models, support vector machines and scalers. The rest of ai.onnx.ml is left to ONNX's reference."""
 
 import itertools
 import math
