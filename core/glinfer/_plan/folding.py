@@ -88,15 +88,16 @@ def _storage_type(tensor: Tensor, known: dict[Tensor, dtypes.DType]) -> dtypes.D
 
 
 def _key(tensor: Tensor, keys: dict[Tensor, str]) -> str:
-    def text(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return keys[value]
-        if isinstance(value, tuple):
-            return [text(item) for item in value]
-        if isinstance(value, Expr):
-            numbers = {node: n for n, node in enumerate(walk(value))}
-            return [(node.op, node.dtype, text(node.value), [numbers[arg] for arg in node.args]) for node in numbers]
-        return value
-
-    parts = [text(getattr(tensor.source, field.name)) for field in dataclasses.fields(tensor.source)]
+    parts = [_text(getattr(tensor.source, field.name), keys) for field in dataclasses.fields(tensor.source)]
     return hashlib.sha256(repr((type(tensor.source), tensor.shape, tensor.dtype, parts)).encode()).hexdigest()
+
+
+def _text(value: Any, keys: dict[Tensor, str]) -> Any:
+    if isinstance(value, Tensor):
+        return keys[value]
+    if isinstance(value, tuple):
+        return [_text(item, keys) for item in value]
+    if isinstance(value, Expr):
+        numbers = {node: n for n, node in enumerate(walk(value))}
+        return [(node.op, node.dtype, _text(node.value, keys), [numbers[arg] for arg in node.args]) for node in numbers]
+    return value
