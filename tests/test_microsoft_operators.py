@@ -103,6 +103,20 @@ def test_gather_block_quantized(bits, data, zeros):
     agree(body, {"i": np.int64([[6, 0], [-2, 3]])}, constants, opset=21)
 
 
+@pytest.mark.parametrize("kind", [0, 1])
+def test_matmul_bnb4(kind):
+    body = f"y = .MatMulBnb4<K=21, N=5, block_size=16, quant_type={kind}>(x, w, s)"
+    agree(body, {"x": noise(2, 3, 21)}, {"w": levels(53), "s": steps_of(7)})
+
+
+def test_quantized_embed_layer_normalization():
+    tables = {"words": levels(9, 6), "places": levels(5, 6), "g": levels(6), "b": levels(6, seed=1)}
+    numbers = {"s": np.float32(0.02), "t": np.float32(0.05), "z": np.uint8(120), "o": np.uint8(7)}
+    body = """y1, y2 = .QEmbedLayerNormalization(
+        ids, kinds, words, places, places, g, b, kinds, s, t, s, t, s, z, o, z, z, o)"""
+    agree(body, {"ids": np.int32([[3, 0, 8]]), "kinds": np.int32([[1, 1, 0]])}, tables | numbers)
+
+
 def test_dynamically_quantized_products():
     constants = {"w": levels(9, 4), "s": steps_of(4), "z": levels(4), "b": noise(4), "t": np.float32(0.1)}
     body = """y1 = .DynamicQuantizeMatMul(x, w, s, z, b) y2 = .MatMulIntegerToFloat(q, w, t, s, o, z, b)
@@ -115,7 +129,8 @@ def test_dynamically_quantized_products():
 def test_qlinear_operators_are_within_a_step(dtype):
     body = """y1 = .QLinearAdd(a, s, z, b, t, o, t, z) y2 = .QLinearMul(a, s, z, b, t, o, t, o)
         y3 = .QLinearSigmoid(a, s, z, fine, o) y4 = .QLinearLeakyRelu<alpha=0.2>(a, s, z, t, o)
-        y5 = .QLinearSoftmax<axis=2, opset=13>(a, s, z, fine, o) y6 = .QLinearSoftmax<axis=2, opset=11>(a, s, z, fine, o)
+        y5 = .QLinearSoftmax<axis=2, opset=13>(a, s, z, fine, o)
+        y6 = .QLinearSoftmax<axis=2, opset=11>(a, s, z, fine, o)
         y7 = .QLinearAveragePool<kernel_shape=[2, 2], pads=[1, 0, 0, 1], channels_last=1>(a, s, z, t, o)
         y8 = .QLinearGlobalAveragePool(a, s, z, t, o) y9 = .QLinearConcat<axis=1>(t, o, a, s, z, a, t, o)
         y10 = .QLinearWhere(c, a, s, z, a, t, o, t, z)

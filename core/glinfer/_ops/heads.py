@@ -62,7 +62,7 @@ class Attending:
     keep: Tensor | None = None
     softcap: float = 0.0
     sinks: Tensor | None = None  # for each head, the score of one more key, which has no value
-    zero_if_masked: bool = False
+    zero_if_masked: bool = False  # whether a query that sees no key gives zeros
 
     def __post_init__(self) -> None:
         q, k, v = (x.shape for x in (self.q, self.k, self.v))
@@ -78,9 +78,7 @@ class Attending:
         if not fused or self.softcap > 0 or self.sinks is not None:
             return T.matmul(self.weights, values)
         keys = self._for_each_head(self.k)
-        return T.attention(
-            self.q, keys, values, self._scale, bias=self.bias, keep=self.keep, zero_if_masked=self.zero_if_masked
-        )
+        return self._zero_where_masked(T.attention(self.q, keys, values, self._scale, bias=self.bias, keep=self.keep))
 
     @functools.cached_property
     def scores(self) -> Tensor:
@@ -101,8 +99,17 @@ class Attending:
         if sinks is not None:
             extra = T.map((*scores.shape[:3], 1), lambda _, head, *__: sinks[head], scores.dtype)
             return T.narrow(T.softmax(T.concat([scores, extra], 3)), 3, 0, scores.shape[3])
-        weights = T.softmax(scores)
-        return T.elementwise(lambda w: T.where(T.isnan(w), 0.0, w), weights) if self.zero_if_masked else weights
+        return self._zero_where_masked(T.softmax(scores))
+
+    def _zero_where_masked(self, rows: Tensor) -> Tensor:
+        """The masks alone tell which queries see no key, so a NaN that came from the data is kept."""
+        mask = (
+            self.bias if self.keep is None else T.where(self.keep, 0.0 if self.bias is None else self.bias, -math.inf)
+        )
+        if not self.zero_if_masked or mask is None:
+            return rows
+        greatest = T.reduce_axes("max", mask, [-1], keepdims=True) if mask.ndim else mask
+        return T.elementwise(lambda x, hidden: T.where(hidden, 0.0, x), rows, greatest == -math.inf)
 
     @property
     def _scale(self) -> float:

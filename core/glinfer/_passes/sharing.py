@@ -64,7 +64,7 @@ def _identity(tensor: Tensor) -> Hashable:
     if isinstance(source, Constant):
         return source.key, source.shape, tensor.dtype
     parts = tuple(getattr(source, field.name) for field in dataclasses.fields(source))
-    return type(source), tensor.dtype, tensor.pinned, _key(tensor.shape), _key(parts)
+    return _key((type(source), tensor.dtype, tensor.pinned, tensor.shape, parts))
 
 
 def _key(value: Any) -> Hashable:
@@ -74,4 +74,4 @@ def _key(value: Any) -> Hashable:
         return value.key
     if isinstance(value, int | float | str | np.dtype):
         return repr(value)
-    return id(value)  # tensors are unique and equal expressions are one object
+    return id(value)  # classes and tensors are unique, and equal expressions are one object

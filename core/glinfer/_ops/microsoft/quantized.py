@@ -10,7 +10,7 @@ from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops import quantization
 from glinfer._ops.activations import leaky_relu
-from glinfer._ops.microsoft.fused import labelled
+from glinfer._ops.microsoft.fused import embed_layer_normalization, labelled
 from glinfer._ops.pooling import average_pool, global_average_pool
 from glinfer._ops.products import plus, scaled, transposed_if
 from glinfer._ops.quantization import dequantize, for_columns, for_rows, matmul_integer, quantize, requantized
@@ -25,6 +25,15 @@ OPERATORS.op("QuantizeLinear")(quantize)
 OPERATORS.op("DequantizeLinear")(dequantize)
 
 _UNSIGNED = {2: dtypes.from_onnx(TensorProto.UINT2), 4: dtypes.from_onnx(TensorProto.UINT4), 8: UINT8}
+#: What each 4-bit code of bitsandbytes stands for, under FP4 and under NF4.
+_CODE_BOOKS = (
+    [sign * step / 12 for sign in (1, -1) for step in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
+    [
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+        -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+        0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ],
+)  # fmt: skip
 
 
 def _unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
@@ -41,8 +50,8 @@ def _unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
         sizes = tuple(map(int, shape))
 
         def read() -> Array:
-            fields = source.read().reshape(-1, 1) >> np.arange(0, 8, bits, dtype=UINT8) & UINT8.type(2**bits - 1)
-            return fields.astype(dtype).reshape(sizes)
+            shifted: Array = source.read().reshape(-1, 1) >> np.arange(0, 8, bits, dtype=UINT8)
+            return (shifted & 2**bits - 1).astype(dtype).reshape(sizes)
 
         return T.constant(Constant(f"{source.key} as {dtype}{sizes}", sizes, dtype, read))
 
@@ -87,6 +96,33 @@ def matmul_n_bits(
         return (T.cast(levels[n, k], FLOAT32) - zero) * steps[n, block]
 
     return plus(T.matmul(a, T.map((K, N), weight, a.dtype)), bias)
+
+
+@OPERATORS.op("MatMulBnb4")
+def matmul_bnb4(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    """The codes run along K, the high half of each byte first. `training_mode` only concerns gradients."""
+    if quant_type not in range(len(_CODE_BOOKS)) or not transB:
+        raise UnsupportedError("it handles only FP4 and NF4 weights, with transB")
+    if b.size != T.ceil_div(K * N, 2) or absmax.shape != (T.ceil_div(K * N, block_size),):
+        raise ModelError(f"the weights or their scales are not those of {N} x {K} in blocks of {block_size}")
+    codes, book = _unpacked(b, 4, [b.size]), T.constant(_CODE_BOOKS[quant_type], FLOAT32)
+
+    def weight(k: Expr, n: Expr) -> Expr:
+        place = n * K + k
+        return book[codes[place // 2, 1 - place % 2]] * absmax[place // block_size]
+
+    return T.matmul(a, T.map((K, N), weight, a.dtype))
 
 
 @OPERATORS.op("GatherBlockQuantized")
@@ -151,6 +187,16 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     levels, a_scale, a_zero = quantization.dynamic_quantize(a)
     return matmul_integer_to_float(levels, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@OPERATORS.op("QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(*inputs: Any, epsilon: float = 1e-12) -> tuple[Tensor, ...]:
+    """The ids and segment ids; three tables, gamma and beta; the mask; and those five's scales and zero points."""
+    parts = zip(inputs[2:7], inputs[8:13], inputs[13:], strict=True)
+    parameters: list[Any] = [
+        None if levels is None else dequantize(levels, scale, zero) for levels, scale, zero in parts
+    ]
+    return embed_layer_normalization(*[*inputs[:2], *parameters, inputs[7]], epsilon=epsilon)[:2]
 
 
 @OPERATORS.op("QGemm")
