@@ -12,6 +12,7 @@ from glinfer.ir import Depends, Expr, Map, Reduce, Tensor, hint, loads, post_ord
 _MAX_NODES = 400
 #: How deep an index may grow through views before one of them is stored.
 _MAX_INDEX_DEPTH = 40
+_MAX_INDEX_DIVISIONS = 64
 #: Arithmetic on sizes and constants up to this cost is repeated in each reader, not stored.
 _CHEAP = 16
 _MAX_REPEATS = 64
@@ -94,15 +95,27 @@ def fuse(computed: Sequence[Tensor], outputs: Iterable[Tensor], device: Device) 
 
 
 def _cost(body: Expr) -> int:
-    """The operations in a body, other than one load and its index."""
-    nodes = post_order([body], lambda node: () if node.op == "index" and node.depth < 8 else node.args)
-    return max(sum(node.op not in ("const", "index") for node in nodes) - 1, 0)
+    """The operations in a body, other than one load, its index, and padding around it."""
+
+    def operands(node: Expr) -> Sequence[Expr]:
+        if node.op == "index":
+            return node.args if node.depth >= 8 else ()
+        return node.args[1:] if _is_padding(node) else node.args
+
+    nodes = post_order([body], operands)
+    return max(sum(node.op not in ("const", "index") and not _is_padding(node) for node in nodes) - 1, 0)
+
+
+def _is_padding(node: Expr) -> bool:
+    return node.op == "where" and node.args[2].op == "const" and node.args[1].op == "load" and not loads(node.args[0])
 
 
 def _is_worth_inlining(tensor: Tensor, cost: int, readers: list[_Access]) -> bool:
     if len(readers) > _MAX_REPEATS and tensor.source.operands:
         return False
-    if any(i.depth > _MAX_INDEX_DEPTH for access in readers for i in access.index):
+    if any(
+        i.depth > _MAX_INDEX_DEPTH or i.divisions > _MAX_INDEX_DIVISIONS for access in readers for i in access.index
+    ):
         return False
     if cost == 0:
         return True

@@ -110,22 +110,18 @@ def unflatten(offset: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:
 
 def recombine(index: Expr) -> Expr:
     """Undo splits: `x // n * n + x % n` is x."""
-    while True:
-        terms = terms_of(index)
-        for term, factor in terms:
+    while sum(term.divisions > 0 for term in index.args) > 1:
+        for term, factor in terms_of(index):
             if term.op != "index_mod":
                 continue
             quotient = divide(term.args[0], term.value)[0]
             merged = linear([(index, 1), (term, -factor), (term.args[0], factor), (quotient, -factor * term.value)])
-            if _divisions(merged) < _divisions(index):
+            if merged.divisions < index.divisions:
                 index = merged
                 break
         else:
-            return index
-
-
-def _divisions(index: Expr) -> int:
-    return sum(1 + _divisions(term.args[0]) for term in index.args if term.op in ("index_div", "index_mod"))
+            break
+    return index
 
 
 def _split(index: Expr, divisor: Size) -> tuple[Expr, Expr]:

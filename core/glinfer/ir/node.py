@@ -128,7 +128,19 @@ class Expr(Arithmetic):
     An integer or a bool lies in `low..high`, which may be symbolic.
     """
 
-    __slots__ = ("__weakref__", "args", "depth", "dtype", "high", "low", "op", "serial", "symbolic", "value")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "depth",
+        "divisions",
+        "dtype",
+        "high",
+        "low",
+        "op",
+        "serial",
+        "symbolic",
+        "value",
+    )
     op: str
     dtype: DType
     args: tuple[Expr, ...]
@@ -137,6 +149,7 @@ class Expr(Arithmetic):
     high: Size
     symbolic: bool
     depth: int
+    divisions: int  # in an index, written out as a tree
     serial: int
 
     builder: ClassVar[Callable[..., Any]]
@@ -173,7 +186,9 @@ def intern(
         node.op, node.dtype, node.args, node.value, node.serial = op, dtype, args, value, next(_serials)
         node.symbolic = symbolic or any(arg.symbolic for arg in args)
         node.depth = 1 + max((arg.depth for arg in args), default=0)
-        node.low = node.high = 0
+        node.low = node.high = node.divisions = 0
+        if op in ("index", "index_div", "index_mod"):
+            node.divisions = (op != "index") + sum(arg.divisions for arg in args)
         if dtype.kind in "iub":
             node.low, node.high = (bounds and bounds()) or integer_range(dtype)
         node = _shared.setdefault(identity, node)

@@ -1,5 +1,6 @@
 """Random operators. A node with a seed gives the same series of results in every session."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, TypeAlias
 
@@ -15,6 +16,13 @@ OPERATORS = Table()
 
 #: An input of which only the shape and the type are used, so that it is not read back.
 _Outline: TypeAlias = Annotated[Array, "outline"]
+_MAX_DRAWS = 2**28
+
+
+def _checked(shape: Sequence[int]) -> Sequence[int]:
+    if math.prod(shape) > _MAX_DRAWS:
+        raise ModelError(f"a tensor of shape {list(shape)} is too large: the limit is {_MAX_DRAWS:,} random numbers")
+    return shape
 
 
 def _generator(info: NodeInfo, seed: float | None) -> np.random.RandomState:
@@ -36,7 +44,7 @@ def random_normal(
     info: NodeInfo,
 ) -> Array:
     """random numbers are drawn on the host"""
-    return np.asarray(_generator(info, seed).normal(mean, scale, shape)).astype(dtypes.from_onnx(dtype))
+    return np.asarray(_generator(info, seed).normal(mean, scale, _checked(shape))).astype(dtypes.from_onnx(dtype))
 
 
 @OPERATORS.op("RandomUniform", kind="host", random=True)
@@ -50,7 +58,7 @@ def random_uniform(
     info: NodeInfo,
 ) -> Array:
     """random numbers are drawn on the host"""
-    values = np.asarray(_generator(info, seed).uniform(low, high, shape)).astype(dtypes.from_onnx(dtype))
+    values = np.asarray(_generator(info, seed).uniform(low, high, _checked(shape))).astype(dtypes.from_onnx(dtype))
     values[values >= high] = low  # rounding to a narrow type can reach the open end
     return values
 
