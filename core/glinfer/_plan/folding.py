@@ -22,10 +22,10 @@ def fold(root: Tensor) -> Constant:
         keys[tensor] = source.key if isinstance(source, Constant) else _key(tensor, keys)
         types[tensor] = _storage_type(tensor, types)
         copies[tensor] = Tensor(tensor.shape, tensor.dtype, source)
-    definition = copies[root]
+    definition, dtype = copies[root], types[root]  # `read` must not hold the root, which will hold it
 
     def read() -> dtypes.Array:
-        return Interpreter().evaluate(definition).astype(types[root], copy=False)
+        return Interpreter().evaluate(definition).astype(dtype, copy=False)
 
     shape = tuple(map(int, root.shape))
     return Constant(
