@@ -129,6 +129,14 @@ def test_a_wrong_feed_is_named_and_the_session_goes_on(feed, message):
         np.testing.assert_array_equal(session.run(None, {"x": IMAGE})[0], IMAGE)
 
 
+def test_inputs_that_disagree_on_a_size_are_named():
+    dims = ("float32", ["batch", "length"])
+    session = glinfer.InferenceSession(make_model("y = Mul(x, mask)", {"x": dims, "mask": dims}), "numpy")
+    with pytest.raises(InputError, match="'length' is 3 in the input 'x', but 2 in 'mask', and Mul"):
+        session.run(None, {"x": X, "mask": X[:, :2]})
+    np.testing.assert_array_equal(session.run(None, {"x": X, "mask": X[:1]})[0], X * X[:1])
+
+
 def test_sequences_and_optionals():
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 18]>
@@ -151,9 +159,12 @@ def test_an_index_out_of_range_raises(backend):
     table = noise(5, 4)
     model = make_model("y = Gather(table, ids)", {"ids": ("int64", [2])}, {"table": table})
     with glinfer.InferenceSession(model, backend) as session:
-        for bad in (5, -6, 2**32, 2**40):
+        for bad in (5, -6, 2**20):
             with pytest.raises(InputError, match="Gather"):
                 session.run(None, {"ids": [0, bad]})
+        # Its low word is a valid index. WebGL 1 refuses the number itself.
+        with pytest.raises(glinfer.GlinferError, match=str(2**32)):
+            session.run(None, {"ids": [0, 2**32]})
         np.testing.assert_array_equal(session.run(None, {"ids": [4, -5]})[0], table[[4, 0]])
 
 

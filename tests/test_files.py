@@ -173,6 +173,12 @@ def test_nesting_up_to_the_limit_runs():
     np.testing.assert_array_equal(session.run(None, {**SMALL, "c": True})[0], -SMALL["x"])
 
 
+def test_names_need_not_be_utf8():
+    model = make_model("y = Add(x, NAME)", {"x": X}, {"NAME": W})
+    model.graph.name = model.graph.node[0].name = "NAME"
+    assert_adds(open_model(model.SerializeToString().replace(b"NAME", "权重".encode("gbk"))))
+
+
 def test_nodes_may_come_in_any_order():
     session = open_model(make_model("y = Neg(a) a = Abs(x)", SMALL))
     np.testing.assert_array_equal(session.run(None, SMALL)[0], -abs(SMALL["x"]))

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from conftest import require
 
+pytestmark = pytest.mark.models
+
 ON_GLINFER = "import glinfer.ort\nglinfer.ort.install()\n"
 
 READ = """
@@ -19,8 +21,8 @@ import rapidocr
 bundled = pathlib.Path(rapidocr.__file__).parent / "models"
 paths = {f"{part}.model_path": str(next(bundled.glob(f"*_{part.lower()}_*.onnx"))) for part in ("Det", "Cls", "Rec")}
 engine = rapidocr.RapidOCR(params={**paths, "Det.limit_side_len": 96})
-assert type(engine.text_det.session.session).__module__.startswith("glinfer")
 print(*engine(sys.argv[1]).txts, sep="\\n")
+assert type(engine.text_det.session.session).__module__.startswith("glinfer")
 """
 
 SPEAK = """

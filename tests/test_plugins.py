@@ -67,6 +67,7 @@ BROKEN = {
     "glinfer_passes raised ZeroDivisionError": hook("glinfer_passes", "(1 / 0 for _ in 'a')"),
     "returned NoneType, not a list of Backend": hook("glinfer_backends", "None"),
     "a list with function in it, not Operator": hook("glinfer_ops", "[lambda x: x]"),
+    "not Kind or Strategy": hook("glinfer_layouts", "[3]"),
     "a list with str in it, not Command": hook("glinfer_commands", "['hello']"),
     "Relu is already operators's: say overrides=True": hook("glinfer_ops", "[op('Relu', since=18)(lambda x: -x)]"),
     "backend numpy is already numpy's": "from glinfer.backend import Backend\n"

@@ -15,6 +15,7 @@ import glinfer
 from glinfer import _numpy_backend, _registry
 from glinfer._session import devices
 from glinfer.backend import Backend, DeviceInfo
+from glinfer.backend.worker import FORK_ADVICE
 from glinfer.errors import BackendError, InputError, UnsupportedError
 
 RELU = make_model("y = Relu(x)", {"x": ("float32", ["n"])})
@@ -146,7 +147,7 @@ class Machine:
     def __init__(self):
         self.backends, self.probed = [], []
 
-    def add(self, name, kinds, priority=0, opens=True, options=()):
+    def add(self, name, kinds, priority=0, error=None, options=()):
         infos = [DeviceInfo(name, index, f"{name} {kind}", kind) for index, kind in enumerate(kinds)]
 
         def list_devices():
@@ -156,8 +157,8 @@ class Machine:
             return infos
 
         def open_device(given):
-            if not opens:
-                raise BackendError(f"{name} is busy")
+            if error:
+                raise BackendError(error)
             device = _numpy_backend._Device()
             device.info = infos[given["device"] or 0]
             return device
@@ -178,7 +179,7 @@ def machine(monkeypatch):
 
 def test_auto_stops_at_the_first_discrete_gpu_that_opens(machine):
     machine.add("last", ["discrete"], priority=1)
-    machine.add("busy", ["discrete"], priority=4, opens=False)
+    machine.add("busy", ["discrete"], priority=4, error="it is taken")
     machine.add("weak", ["integrated"], priority=3)
     machine.add("good", ["software", "discrete"], priority=2)
     machine.add("manual", ["discrete"], priority=None)
@@ -215,6 +216,12 @@ def test_auto_warns_once_without_a_gpu(machine, kinds, chosen):
 
 
 def test_auto_does_not_land_on_numpy_without_host_fallback(machine):
-    machine.add("busy", ["discrete"], opens=False)
-    with pytest.raises(BackendError, match=r"host_fallback is False.*busy is busy"):
+    machine.add("busy", ["discrete"], error="it is taken")
+    with pytest.raises(BackendError, match=r"host_fallback is False.*busy: it is taken"):
         machine.open(host_fallback=False)
+
+
+def test_auto_does_not_hide_a_fork(machine):
+    machine.add("forked", ["discrete"], error=FORK_ADVICE)
+    with pytest.raises(BackendError, match="spawn"):
+        machine.open()

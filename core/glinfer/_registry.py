@@ -17,18 +17,19 @@ from glinfer import hooks
 from glinfer.contracts import Kind, Operator
 
 if TYPE_CHECKING:
+    from glinfer import layout
     from glinfer.backend import Backend, Kernel
 
 _log = logging.getLogger("glinfer")
 _BUILT_IN = {"operators": "glinfer._ops", "numpy": "glinfer._numpy_backend", "passes": "glinfer._passes"}
 #: What each hook returns some of. The classes are named, so that only those in use are imported.
 HOOKS = {
-    "glinfer_ops": "glinfer.contracts:Operator",
-    "glinfer_backends": "glinfer.backend:Backend",
-    "glinfer_kernels": "glinfer.backend:Kernel",
-    "glinfer_layouts": "builtins:object",
-    "glinfer_passes": "glinfer.hooks:Pass",
-    "glinfer_commands": "glinfer.hooks:Command",
+    "glinfer_ops": ["glinfer.contracts:Operator"],
+    "glinfer_backends": ["glinfer.backend:Backend"],
+    "glinfer_kernels": ["glinfer.backend:Kernel"],
+    "glinfer_layouts": ["glinfer.layout:Kind", "glinfer.layout:Strategy"],
+    "glinfer_passes": ["glinfer.hooks:Pass"],
+    "glinfer_commands": ["glinfer.hooks:Command"],
 }
 
 
@@ -92,13 +93,14 @@ class Plugin:
         except (Exception, SystemExit) as error:
             self._crashed(hook, error)
             return []
-        expected = pkgutil.resolve_name(HOOKS[hook])
+        expected = tuple(map(pkgutil.resolve_name, HOOKS[hook]))
+        named = " or ".join(kind.__name__ for kind in expected)
         if items is None:
-            self.report(f"{hook} returned {type(result).__name__}, not a list of {expected.__name__}")
+            self.report(f"{hook} returned {type(result).__name__}, not a list of {named}")
             return []
         for item in items:
             if not isinstance(item, expected):
-                self.report(f"{hook} returned a list with {type(item).__name__} in it, not {expected.__name__}")
+                self.report(f"{hook} returned a list with {type(item).__name__} in it, not {named}")
         return [item for item in items if isinstance(item, expected)]
 
 
@@ -189,8 +191,8 @@ class Registry:
         return self._by_name("glinfer_commands", "command")
 
     @functools.cached_property
-    def layouts(self) -> list[Any]:
-        return [layout for _, layout in self._gather("glinfer_layouts")]
+    def layouts(self) -> list[layout.Kind | layout.Strategy]:
+        return [one for _, one in self._gather("glinfer_layouts")]
 
     @functools.cached_property
     def passes(self) -> list[hooks.Pass]:

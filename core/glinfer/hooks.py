@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pluggy
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from glinfer.backend import Backend, Kernel
     from glinfer.contracts import Operator
     from glinfer.ir import Tensor
+    from glinfer.layout import Kind, Strategy
 
 hookimpl = pluggy.HookimplMarker("glinfer")
 _hookspec = pluggy.HookspecMarker("glinfer")
@@ -57,7 +58,7 @@ def glinfer_kernels() -> Iterable[Kernel]:  # type: ignore[empty-body]
 
 
 @_hookspec
-def glinfer_layouts() -> Iterable[Any]:  # type: ignore[empty-body]
+def glinfer_layouts() -> Iterable[Kind | Strategy]:  # type: ignore[empty-body]
     """Texture layouts and strategies."""
 
 

@@ -53,12 +53,15 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def _copy_without_weights(graph: GraphProto, copy: GraphProto, storage: Storage) -> None:
-    """Field by field, since protobuf cannot copy a message of over 2 GB whole."""
+    """Field by field, since protobuf cannot copy a message of over 2 GB whole.
+
+    Protobuf gives a name that is not UTF-8 as bytes, and will not take it back, so what has one is copied whole.
+    """
     copy.CopyFrom(GraphProto(**_fields(graph, but=("initializer", "node", "value_info"))))
     for tensor in graph.initializer:
         _copy_tensor(tensor, copy.initializer.add(), storage)
     for node in graph.node:
-        if isinstance(value := constant_in(node), TensorProto):
+        if isinstance(value := constant_in(node), TensorProto) and isinstance(node.output[0], str):
             attribute = node.attribute[0]
             constant = copy.node.add(op_type=node.op_type, output=node.output)
             _copy_tensor(value, constant.attribute.add(name=attribute.name, type=attribute.type).t, storage)
@@ -68,7 +71,7 @@ def _copy_without_weights(graph: GraphProto, copy: GraphProto, storage: Storage)
 
 def _copy_tensor(tensor: TensorProto, copy: TensorProto, storage: Storage) -> None:
     inside = tensor.data_location != TensorProto.EXTERNAL and tensor.HasField("raw_data")
-    if inside and math.prod(tensor.dims) > SMALL_ELEMENTS:
+    if inside and math.prod(tensor.dims) > SMALL_ELEMENTS and isinstance(tensor.name, str):
         copy.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
         storage.hold(tensor.raw_data, copy)
     else:
@@ -76,7 +79,6 @@ def _copy_tensor(tensor: TensorProto, copy: TensorProto, storage: Storage) -> No
 
 
 def _fields(message: ModelProto | GraphProto, but: tuple[str, ...]) -> dict[str, Any]:
-    # Protobuf gives text that is not UTF-8 as bytes, which it will not take back.
     return {
         field.name: value.decode(errors="replace") if isinstance(value, bytes) else value
         for field, value in message.ListFields()

@@ -32,14 +32,20 @@ def output_types(node: Node, signature: Signature) -> dict[str, DType]:
         return {}
     if schema.deprecated:
         return {}  # onnx refuses to check these, yet models hold them
-    types = dict(zip(node.inputs, _type_protos(signature, ranked=False), strict=True))
+    proto = node.proto
+    if any(isinstance(name, bytes) for name in (*proto.input, *proto.output)):  # names that are not UTF-8
+        proto = onnx.NodeProto(op_type=node.op_type, domain=proto.domain, attribute=proto.attribute)
+        proto.input.extend(name and repr(name) for name in node.inputs)
+        proto.output.extend(name and repr(name) for name in node.outputs)
+    types = dict(zip(proto.input, _type_protos(signature, ranked=False), strict=True))
     try:
-        inferred = shape_inference.infer_node_outputs(schema, node.proto, types)
+        inferred = shape_inference.infer_node_outputs(schema, proto, types)
     except shape_inference.InferenceError:
         return {}  # some rules want shapes, which the lowering checks under guards
     except onnx.checker.ValidationError as error:
         raise ModelError(str(error).splitlines()[0]) from error
-    codes = {name: kind.tensor_type.elem_type for name, kind in inferred.items()}
+    names = dict(zip(proto.output, node.outputs, strict=True))
+    codes = {names[name]: kind.tensor_type.elem_type for name, kind in inferred.items()}
     return {name: dtypes.from_onnx(code) for name, code in codes.items() if code}
 
 

@@ -59,7 +59,7 @@ def _count(shape: tuple[int, ...]) -> int:
 
 def _bits(code: int) -> int:
     width = 8 * dtypes.from_onnx(code).itemsize
-    sub_byte = _SUB_BYTE.fullmatch(TensorProto.DataType.Name(code))  # type: ignore[arg-type]
+    sub_byte = _SUB_BYTE.fullmatch(TensorProto.DataType.Name(code))
     return int(sub_byte[1]) if sub_byte else width
 
 

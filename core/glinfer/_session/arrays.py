@@ -7,7 +7,7 @@ import numpy as np
 from glinfer import dtypes
 from glinfer.dtypes import Array, DType
 
-_PYTHON_VALUES = list | tuple | range | int | float | complex | str | bytes
+_PYTHON_VALUES = (list, tuple, range, int, float, complex, str, bytes)
 _BUFFERS = memoryview | bytearray
 
 
@@ -16,7 +16,7 @@ def as_array(value: Any, dtype: DType | None) -> Array | None:
 
     Python's own numbers have no width, so they take `dtype`. Anything else keeps its type.
     """
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):  # type: ignore[no-untyped-call]
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise ValueError("it has masked elements: fill them first")
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__") or _is_buffer(value):
         array = np.asarray(value)

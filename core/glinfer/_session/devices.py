@@ -9,10 +9,11 @@ from typing import Any
 
 from glinfer._registry import Registry
 from glinfer.backend import Backend, Device, DeviceInfo, choose_device
+from glinfer.backend.worker import FORK_ADVICE
 from glinfer.errors import BackendError, GlinferError, InputError
 
 _KINDS = ("discrete", "integrated", "software", "host")
-_GPU_BACKENDS = frozenset({"gl", "wgpu", "webgl1", "webgl2", "gl33"})
+_GPU_BACKENDS = frozenset({"gl", "wgpu", "webgl", "webgl1", "webgl2", "gl33"})
 _INSTALL = 'pip install "glinfer[gl]"'
 _warned: set[str] = set()
 
@@ -74,7 +75,7 @@ class _Search:
             try:
                 device = _open(backend, {**self._options, "device": info.index})
             except BackendError as error:
-                self._reasons[backend.name] = str(error)
+                self._pass_over(backend, error)
                 continue
             if info.kind in ("software", "host") and self._options["device"] is None and info.kind not in _warned:
                 _warned.add(info.kind)
@@ -99,8 +100,13 @@ class _Search:
             devices = list(backend.devices())
             return devices if wanted is None else [choose_device(devices, wanted)]
         except Exception as error:  # a plugin's probe must not keep the others from being tried
-            self._reasons[backend.name] = str(error) if isinstance(error, GlinferError) else repr(error)
+            self._pass_over(backend, error)
             return []
+
+    def _pass_over(self, backend: Backend, error: Exception) -> None:
+        if FORK_ADVICE in str(error):
+            raise error  # the next backend shares the driver that the fork broke, and numpy would hide the mistake
+        self._reasons[backend.name] = str(error) if isinstance(error, GlinferError) else repr(error)
 
     def _cure(self) -> str:
         if _GPU_BACKENDS & self._registry.backends.keys():

@@ -27,6 +27,7 @@ class Feeds:
     def __init__(self, inputs: Iterable[ValueInfoProto], defaults: Collection[str], device: Device) -> None:
         declared = {value.name: value.type for value in inputs}
         self._readers = {name: _reader(name, kind, device) for name, kind in declared.items()}
+        self._shapes = {name: declared_shape(kind) or [] for name, kind in declared.items()}
         self._plain = dict.fromkeys(name for name in declared if name not in defaults)
         self._optional = {name for name in self._plain if declared[name].HasField("optional_type")}
 
@@ -38,6 +39,17 @@ class Feeds:
             overridden = tuple(sorted(feed.keys() - self._plain.keys()))
         readers = self._readers
         return {name: readers[name](value) for name, value in feed.items()}, overridden
+
+    def disagreement(self, values: Mapping[str, Any]) -> str | None:
+        """Two inputs that give one named size different values. Exporters reuse names, so alone that is no error."""
+        seen: dict[str, tuple[str, int]] = {}
+        for name, value in values.items():
+            for declared, size in zip(self._shapes[name], getattr(value, "shape", ()), strict=False):
+                if isinstance(declared, str):
+                    other, known = seen.setdefault(declared, (name, size))
+                    if known != size:
+                        return f"the size {declared!r} is {known} in the input {other!r}, but {size} in {name!r}"
+        return None
 
     def _completed(self, feed: object) -> dict[str, Any]:
         if not isinstance(feed, Mapping):
@@ -115,16 +127,16 @@ class _TensorInput:
         code = kind.tensor_type.elem_type
         self.name = name
         self.dtype: DType | None = dtypes.from_onnx(code) if code else None
+        self._number_type = None if self.dtype == dtypes.STRING else self.dtype
         self._shape = declared_shape(kind)
         self.sizes = None if self._shape is None else tuple(n if isinstance(n, int) else None for n in self._shape)
         self._device = device.info
         self._accepted: tuple[int, ...] | None = None
 
     def read(self, value: Any) -> Any:
-        if type(value) is np.ndarray and value.shape == self._accepted:
-            dtype = value.dtype
-            if dtype is self.dtype and not dtype.hasobject and value.flags.aligned:
-                return value
+        plain = type(value) is np.ndarray and value.dtype is self._number_type
+        if plain and value.shape == self._accepted and value.flags.aligned:
+            return value
         if isinstance(value, DeviceTensor):
             self.check(value)
             # Fetched here, since two devices' threads that waited for each other would hang.

@@ -46,7 +46,7 @@ class ModelMetadata:
 
 
 def element_name(code: int) -> str:
-    return _ELEMENT_NAMES.get(code, "undefined")  # type: ignore[call-overload,no-any-return]
+    return _ELEMENT_NAMES.get(code, "undefined")
 
 
 def type_name(kind: TypeProto) -> str:

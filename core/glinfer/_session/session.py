@@ -22,7 +22,7 @@ from glinfer._session.interface import ModelMetadata, NodeArg
 from glinfer._session.options import Options, several
 from glinfer._session.results import Results
 from glinfer.backend import DeviceInfo
-from glinfer.errors import BackendError, GlinferError, InputError, UnsupportedError
+from glinfer.errors import BackendError, GlinferError, InputError, ModelError, UnsupportedError
 
 #: How many different choices of outputs and overridden initializers keep their plans.
 _RUNNERS_KEPT = 8
@@ -68,7 +68,7 @@ class InferenceSession:
         registry = options.registry()
         _check_operators(model, registry)
         graph = model.read_graph()
-        shared = options.shared()
+        shared = {**options.shared(), "layouts": registry.layouts}
         device = open_device(registry, options.backend, shared, options.of_backend.keys(), options.host_fallback)
         self._context = Context(registry, device, shared, options.host_fallback)
         self._finalizer = weakref.finalize(self, _release, self._context)
@@ -131,7 +131,7 @@ class InferenceSession:
         try:
             names = self._all_outputs if output_names is None else self._known(output_names) or self._all_outputs
             kept = self._known(keep_on_device) if keep_on_device else ()
-            targets = dict(zip(self._known(into), into.values(), strict=True)) if into else _NO_TARGETS
+            targets = _NO_TARGETS if into is None else self._targets(into)
             values, overridden = self._feeds.check(input_feed)
             # Taken outside the device's thread, which then never waits, and which finishes a run that Ctrl-C left.
             with self._lock:
@@ -161,6 +161,11 @@ class InferenceSession:
             raise InputError(f"the model has no output {listed(unknown)}: its outputs are {listed(self._outputs)}")
         return names
 
+    def _targets(self, into: object) -> dict[str, Any]:
+        if not isinstance(into, Mapping):
+            raise InputError(f"into must be a dict from the names of outputs to targets, not {type(into).__name__}")
+        return dict(zip(self._known(into), into.values(), strict=True))
+
     def _check_usable(self) -> tuple[Model, Graph]:
         if self._loaded is None:
             raise GlinferError("the session is closed")
@@ -188,9 +193,9 @@ class InferenceSession:
                 adopted.append(values[name])
         results = Results(device, values.values(), adopted)
         if not (kept or targets):
-            return list(map(results.to_host, self._runner(names, overridden).run(values, frozenset(names))))
+            return list(map(results.to_host, self._compute(names, overridden, values, frozenset(names))))
         wanted = (*names, *(name for name in targets if name not in names))
-        computed = self._runner(wanted, overridden).run(values, frozenset(names).difference(kept, targets))
+        computed = self._compute(wanted, overridden, values, frozenset(names).difference(kept, targets))
         made = dict(zip(wanted, computed, strict=True))
         # Everything is taken before anything is written, since a target may also be a feed.
         taken = [results.keep(made[n]) if n in kept or n in targets else results.to_host(made[n]) for n in wanted]
@@ -199,13 +204,20 @@ class InferenceSession:
                 taken[position] = results.write(name, taken[position], targets[name])
         return taken[: len(names)]
 
-    def _runner(self, names: tuple[str, ...], overridden: tuple[str, ...]) -> Runner:
+    def _compute(
+        self, names: tuple[str, ...], overridden: tuple[str, ...], values: dict[str, Any], to_host: frozenset[str]
+    ) -> list[Any]:
         key = names, overridden
         runner = self._runners.pop(key, None) or Runner(self._graph.select(names, overridden), self._context)
         self._runners[key] = runner
         if len(self._runners) > _RUNNERS_KEPT:
             self._runners.pop(next(iter(self._runners))).close()
-        return runner
+        try:
+            return runner.run(values, to_host)
+        except ModelError as error:
+            if disagreement := self._feeds.disagreement(values):
+                raise InputError(f"{disagreement}, and {error}") from error
+            raise
 
     def close(self) -> None:
         """Wait for any run, then free the plans, the weights and the device. Closing again does nothing."""

@@ -168,4 +168,4 @@ def _at_address(name: str, device_type: str, element_type: Any, shape: Sequence[
     size = math.prod(shape) * dtype.itemsize
     if dtype.hasobject or (size and not address):
         raise InputError(f"{name!r} is bound to {'strings' if dtype.hasobject else 'a null pointer'}")
-    return OrtValue(np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape))
+    return OrtValue(np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape))
