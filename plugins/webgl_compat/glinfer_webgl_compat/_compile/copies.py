@@ -11,8 +11,8 @@ def shifted_copy(glsl: int, format: Format) -> str:
     """Copies `texture0`, so that its first row lands on row `size0`."""
     shader, is_integer = new_shader(glsl, {}), format.endswith("ui")
     with shader.block("void main()"):
-        row = f"int(gl_FragCoord.y) - {shader.uniform(0)}"
-        texel = shader.fetch(shader.sampler(0, is_integer), "int(gl_FragCoord.x)", row)
+        shader.declare_position()
+        texel = shader.fetch(shader.sampler(0, is_integer), "x", f"y - {shader.uniform(0)}")
         shader.write([texel], "uvec4" if is_integer else "vec4")
     return shader.source(["copy"])
 
@@ -30,7 +30,8 @@ def reflowed_copy(glsl: int, format: Format, gathered: int) -> str:
         shader.line(f"int number = wanted < {count} ? wanted : 0;\nint y = floordiv_int(number, {source_width});")
         shader.line(f"return {shader.fetch(sampler, f'number - y * {source_width}', 'y')};")
     with shader.block("void main()"):
-        shader.line(f"int first = (int(gl_FragCoord.y) * {width} + int(gl_FragCoord.x)) * {gathered};")
+        shader.declare_position()
+        shader.line(f"int first = (y * {width} + x) * {gathered};")
         reds = ", ".join(f"texel(first + {n}).x" for n in range(gathered))
         shader.write(["texel(first)" if gathered == 1 else f"{kind}({reds})"], kind)
     return shader.source(["copy into other rows"])

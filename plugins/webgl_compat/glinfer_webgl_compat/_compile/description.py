@@ -43,7 +43,7 @@ class Draw:
     step: Step | None
     #: The fragment shader. Draws often share one.
     source: str
-    #: Number n is `uniform sampler2D texture<n>`. GLSL ES 1.00 also takes (1/width, 1/height) as `vec2 scale<n>`.
+    #: Number n is `uniform sampler2D texture<n>`, and its (1 / width, 1 / height) is `uniform vec2 scale<n>`.
     samplers: tuple[int, ...]
     #: The colour attachments, which are of one size.
     targets: tuple[int, ...]

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from glinfer import dtypes, ir
 from glinfer.dtypes import DType
-from glinfer.ir import Expr, ReduceOp, Size, Sym, Tensor
+from glinfer.errors import UnsupportedError
+from glinfer.ir import Expr, Size, Sym, Tensor
 from glinfer_webgl_compat._compile import stand_ins
 from glinfer_webgl_compat._compile.description import EXACT_IN_FLOAT
 from glinfer_webgl_compat._compile.shader import LONGEST_LOOP, Placed, Shader
@@ -40,12 +41,12 @@ class Es100Shader(Shader):
     def literal(self, value: float, dtype: DType) -> str:
         return super().literal(value, dtypes.INT32 if dtype.kind in "iu" else dtype)
 
-    def identity(self, op: ReduceOp, dtype: DType) -> str:
-        if dtype.kind not in "iu":
-            return super().identity(op, dtype)
-        return self.literal(max(-EXACT_IN_FLOAT, min(int(ir.identity_of(op, dtype).value), EXACT_IN_FLOAT)), dtype)
-
     def code(self, node: Expr, args: list[str]) -> str:
+        if node.op == "const" and node.dtype.kind in "iu" and int(node.value) in dtypes.integer_range(node.dtype):
+            # The identity of min or max. A model's own constants of this size were refused while it was lowered.
+            return self.literal(max(-EXACT_IN_FLOAT, min(int(node.value), EXACT_IN_FLOAT)), node.dtype)
+        if reason := refusal(node):
+            raise UnsupportedError(reason)
         if node.op in _ESTIMATES and _may_overflow(node):
             self._watch(_ESTIMATES[node.op].format(*(f"float({arg})" for arg in args)), node.dtype)
         return super().code(node, args)
@@ -83,15 +84,15 @@ class Es100Shader(Shader):
                 self.line(f"if ({name} >= {self.size(extent)}) break;")
             yield
 
-    def fetch(self, sampler: int, x: str, y: str) -> str:
-        return f"{self.glsl.texture2d}(texture{sampler}, (vec2({x}, {y}) + 0.5) * scale{sampler})"
+    def declare_position(self) -> None:
+        # gl_FragCoord is mediump here. Mesa makes half floats of it, unless all of it meets a highp operand.
+        self.line("vec4 fragment = gl_FragCoord * opaque.y;\nint x = int(fragment.x);\nint y = int(fragment.y);")
 
-    def coordinates(self, storage: Storage, texel: Expr) -> tuple[Expr, Expr]:
-        # Samplers clamp by themselves, but what lies past an integer tensor could raise a false alarm.
-        if dtypes.is_integer(storage.tensor.dtype):
-            texel = ir.apply("min", ir.apply("max", texel, 0), ir.product(storage.texel_shape) - 1)
-        y, x = ir.divide(texel, storage.width)
-        return x, y
+    def texel_number(self, storage: Storage, wanted: Expr) -> Expr:
+        """What lies after an integer tensor's last texel could raise a false alarm."""
+        if not dtypes.is_integer(storage.tensor.dtype):
+            return wanted
+        return ir.apply("min", ir.apply("max", wanted, 0), ir.product(storage.texel_shape) - 1)
 
     def store(self, storage: Storage, values: Sequence[Expr]) -> None:
         for value in values:
@@ -117,8 +118,7 @@ class Es100Shader(Shader):
         return [*super().directives(), *["#extension GL_EXT_draw_buffers : require"] * (len(self._outputs) > 1)]
 
     def declarations(self) -> list[str]:
-        scales = [f"uniform vec2 scale{n};" for n in range(len(self.samplers))]
-        return [*scales, self.glsl.output_declaration, *["bool inexact = false;"] * (self._alarm is not None)]
+        return [self.glsl.output_declaration, *["bool inexact = false;"] * (self._alarm is not None)]
 
     def _watch(self, estimate: str, dtype: DType) -> None:
         self.may_be_inexact = True

@@ -49,7 +49,7 @@ def emit_reduce(step: Step, assembly: Assembly) -> None:
             for index in indices
         ]
         for total in totals:
-            shader.line(f"{shader.type_name(dtype)} {total.value} = {shader.identity(source.op, dtype)};")
+            shader.line(f"{shader.type_name(dtype)} {total.value} = {shader.value(ir.identity_of(source.op, dtype))};")
         with shader.loops(counters, terms):
             for total, term in zip(totals, terms, strict=True):
                 shader.line(f"{total.value} = {shader.value(ir.apply(source.op, total, term))};")
@@ -78,10 +78,10 @@ def emit_elements(assembly: Assembly, step: Step | None, storage: Storage, compu
 
 def _print_part(shader: Shader, storage: Storage, part: int, compute: Compute) -> None:
     with shader.block("void main()"):
-        x, y = shader.position(storage.width, storage.parts[part])
+        shader.declare_position()
         if len(storage.parts) > 1:
             shader.line(f"y += {shader.uniform(part * storage.width)};")
-            y = ir.variable("y", storage.height)
+        x, y = ir.variable("x", storage.width), ir.variable("y", storage.height)
         extents = storage.texel_shape
         first = next((axis for axis, n in enumerate(extents) if not ir.same_size(n, 1)), 0)
         position = (ir.as_index(0),) * first + ir.unflatten(y * storage.width + x, extents[first:])
@@ -123,14 +123,12 @@ def split_reduction(tensor: Tensor, device: object) -> Tensor:
     if others == 1:
         run = max(run, 2)
     extent = source.extents[axis]
-    # The identity of min or max may not fit the dialect, so their last run is padded with the last element.
-    repeats = source.op in ("min", "max")
 
     def term(index: Sequence[Expr], inner: Sequence[Expr]) -> Expr:
         position = index[-1] * run + inner[axis]
-        inside = T.replaced(inner, axis, ir.apply("min", position, extent - 1) if repeats else position)
+        inside = T.replaced(inner, axis, position)
         value = ir.substitute(source.body, source.axes + source.inner, (*index[:-1], *inside))
-        return value if repeats else ir.apply("where", position < extent, value, ir.identity_of(source.op, value.dtype))
+        return ir.apply("where", position < extent, value, ir.identity_of(source.op, value.dtype))
 
     shape = (*tensor.shape, ir.ceil_div(extent, run))
     return T.reduce_axes(source.op, T.reduce(source.op, shape, T.replaced(source.extents, axis, run), term), [-1])

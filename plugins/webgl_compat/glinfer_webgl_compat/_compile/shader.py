@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from glinfer import dtypes, ir
 from glinfer.codegen import Printer, comment_text
-from glinfer.dtypes import DType
-from glinfer.ir import Expr, ReduceOp, Size, Sym, Tensor
+from glinfer.ir import Expr, Size, Sym, Tensor
 from glinfer_webgl_compat._compile import stand_ins
 from glinfer_webgl_compat._compile.storage import Storage, byte_offset
 from glinfer_webgl_compat._glsl import get_glsl
@@ -51,10 +50,9 @@ class Shader(Printer):
         self.sizes.append(size)
         return f"size{len(self.sizes) - 1}"
 
-    def position(self, width: int, rows: Size) -> tuple[Expr, Expr]:
-        """This fragment's column and row."""
+    def declare_position(self) -> None:
+        """Put this fragment's column and row in the variables x and y."""
         self.line("int x = int(gl_FragCoord.x);\nint y = int(gl_FragCoord.y);")
-        return ir.variable("x", width), ir.variable("y", rows)
 
     def named(self, name: str, index: Expr, extent: Size) -> Expr:
         """An index in a variable of its own. Past the end it is the last one, so that padding reads nothing odd."""
@@ -78,9 +76,6 @@ class Shader(Printer):
     def loop(self, name: str, extent: Size) -> Iterator[None]:
         with self.block(f"for (int {name} = 0; {name} < {self.size(extent)}; {name}++)"):
             yield
-
-    def identity(self, op: ReduceOp, dtype: DType) -> str:
-        return self.value(ir.identity_of(op, dtype))
 
     def quad(self, lanes: Sequence[Expr]) -> str:
         """Four floats as a vector. If they are one texel, in order, that is the texel itself."""
@@ -114,7 +109,8 @@ class Shader(Printer):
         return list(self.samplers).index(texture)
 
     def fetch(self, sampler: int, x: str, y: str) -> str:
-        return f"texelFetch(texture{sampler}, ivec2({x}, {y}), 0)"
+        """Unlike texelFetch this clamps, so no index reads other memory. On Mesa it is also half as fast again."""
+        return f"{self.glsl.texture2d}(texture{sampler}, (vec2({x}, {y}) + 0.5) * scale{sampler})"
 
     def store(self, storage: Storage, values: Sequence[Expr]) -> None:
         """Write a texel's lanes in a storage's encoding."""
@@ -141,6 +137,7 @@ class Shader(Printer):
             "precision highp float;",
             "precision highp int;",
             *(f"uniform highp {kind} texture{n};" for n, kind in enumerate(self.samplers.values())),
+            *(f"uniform vec2 scale{n};" for n in range(len(self.samplers))),
             *(f"uniform int size{n};" for n in range(len(self.sizes))),
             *["uniform vec4 opaque;"] * ("opaque." in code),
             *self.declarations(),
@@ -156,15 +153,15 @@ class Shader(Printer):
             return [self.glsl.output_declaration.replace("vec4", self._outputs[0])]
         return [f"layout(location = {n}) out {kind} {self.target_name(n)};" for n, kind in enumerate(self._outputs)]
 
-    def coordinates(self, storage: Storage, texel: Expr) -> tuple[Expr, Expr]:
-        """A texel's column and row, which are inside the texture whatever its number."""
-        y, x = ir.divide(texel, storage.width)
-        return x, ir.apply("min", ir.apply("max", y, 0), storage.height - 1)
+    def texel_number(self, storage: Storage, wanted: Expr) -> Expr:
+        return wanted
 
     def _address(self, load: Expr) -> tuple[Expr, Expr, Expr]:
         if load not in self._addresses:
-            texel, lane = self.storage(load).locate(load.args)
-            self._addresses[load] = (*self.coordinates(self.storage(load), texel), lane)
+            storage = self.storage(load)
+            texel, lane = storage.locate(load.args)
+            y, x = ir.divide(self.texel_number(storage, texel), storage.width)
+            self._addresses[load] = x, y, lane
         return self._addresses[load]
 
     def _texel(self, load: Expr) -> str:
@@ -172,9 +169,9 @@ class Shader(Printer):
         is_integer = storage.encoding in ("uint32", "uint64")
         kind = "uvec4" if is_integer else "vec4"
         texel, start = "", 0
-        for texture, rows in zip(self._memory[load.value].textures, storage.parts, strict=True):
-            row = y if len(storage.parts) == 1 else ir.apply("min", ir.apply("max", y - start, 0), rows - 1)
-            fetched = self.let(kind, self.fetch(self.sampler(texture, is_integer), self.value(x), self.value(row)))
+        for texture in self._memory[load.value].textures:
+            sampler = self.sampler(texture, is_integer)
+            fetched = self.let(kind, self.fetch(sampler, self.value(x), self.value(y - start)))
             texel = self.let(kind, self.select(self.value(y < start), texel, fetched)) if texel else fetched
             start += storage.width
         return texel

@@ -30,7 +30,8 @@ float float_from_bytes(vec4 texel) {
 # These take the place of the library's functions that look at a float's bits.
 _FLOATS = """
 float opaque_float(float x) {
-    return x * opaque.y;
+    // A product with 1 would still be regrouped.
+    return opaque.y > 0.0 ? x : opaque.x;
 }
 
 float subnormal_float(float units) {

@@ -18,8 +18,9 @@ from glinfer_webgl_compat._compile.products import QuadProduct
 from glinfer_webgl_compat._compile.shader import Shader, float_lanes
 from glinfer_webgl_compat._compile.storage import Storage
 
-#: What copying a texel costs, in fetches.
-_COPY_COST = 3
+#: What copying a texel costs, and what any draw does, in fetches.
+_COPY_COST = 5
+_DRAW_COST = 10_000
 #: Rasterisers shade rows in groups of up to this many.
 _ROW_GROUP = 4
 _MAX_BANDS = 8
@@ -64,7 +65,8 @@ def _emit(step: Step, assembly: Assembly, output: Tensor, fused: bool) -> None:
     if has_epilogue:
         _print_epilogue(shader, step, storage)
     with shader.block("void main()"):
-        x, y = shader.position(storage.width, rows)
+        shader.declare_position()
+        x, y = ir.variable("x", storage.width), ir.variable("y", rows)
         row_count, quads = storage.texel_shape
         places = [ir.divide((y + band * rows) * storage.width + x, quads) for band in range(bands)]
         quad = shader.named("quad", places[0][1], quads)
@@ -98,8 +100,9 @@ def _count_bands(product: QuadProduct, storage: Storage, turns: int, most: int) 
         return 1  # the same texel of two bands would need different weights
 
     def cost(bands: int) -> int:
-        rows = -(-ir.hint(storage.height) // (bands * _ROW_GROUP))
-        return rows * (turns * (bands + _weight_fetches(product)) + (bands > 1) * bands * _COPY_COST)
+        fragments = -(-ir.hint(storage.height) // (bands * _ROW_GROUP)) * _ROW_GROUP * storage.width
+        copies = bands * (fragments * _COPY_COST + _DRAW_COST) if bands > 1 else 0
+        return fragments * turns * (bands + _weight_fetches(product)) + copies
 
     return min(range(1, most + 1), key=cost)
 

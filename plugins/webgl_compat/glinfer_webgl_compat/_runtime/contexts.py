@@ -5,14 +5,16 @@ import importlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
-from typing import Literal
+from typing import Literal, TypeVar
 
 from glinfer.backend import DeviceInfo, Worker
-from glinfer.errors import BackendError
+from glinfer.errors import BackendError, DeviceLostError
 from glinfer_webgl_compat._runtime.driver import Driver
 from glinfer_webgl_compat._runtime.probe import probe
 
+_Result = TypeVar("_Result")
 _GLSL = {"webgl1": 1, "webgl2": 2, "gl33": 330}
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
 _DISCRETE = ("nvidia", "geforce", "quadro", "radeon rx", "radeon pro", "arc(tm) a", "arc(tm) b")
@@ -45,6 +47,11 @@ class Context:
         self.info = DeviceInfo(
             backend, index, self.driver.renderer, _kind_of(self.driver.renderer), self.driver.version
         )
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        if self.driver.lost:
+            raise DeviceLostError("the GL context was lost: this session is dead, but a new one will work")
+        return self.worker.call(function)
 
     def close(self) -> None:
         self.driver.lost = True

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from glinfer.backend import DeviceInfo, Executable, Schedule
-from glinfer.errors import DeviceLostError, InputError
+from glinfer.errors import InputError
 from glinfer_webgl_compat._compile.device import FragmentDevice
 from glinfer_webgl_compat._compile.settings import Options
 from glinfer_webgl_compat._runtime.contexts import shared_context
@@ -31,9 +31,7 @@ class GLDevice(FragmentDevice):
         return replay
 
     def call(self, function: Callable[[], _Result]) -> _Result:
-        if self._context.driver.lost:
-            raise DeviceLostError("the GL context was lost: this session is dead, but a new one will work")
-        return self._context.worker.call(function)
+        return self._context.call(function)
 
     def memory(self) -> tuple[int, int]:
         return self._memory.held, self._memory.peak

@@ -31,7 +31,7 @@ class TextureTensor(DeviceTensor):
             driver.gl.delete("Framebuffers", framebuffer)
 
     def numpy(self) -> Array:
-        return self._context.worker.call(self._read)
+        return self._context.call(self._read)
 
     def can_feed(self, context: Context, wanted: Transfer) -> bool:
         """Whether `feed` can put it in an input's texture."""
