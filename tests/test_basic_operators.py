@@ -102,6 +102,24 @@ def test_casts_to_and_from_strings():
         run("y = Cast<to=1>(n)", {"n": np.array(["twelve"], object)})
 
 
+@pytest.mark.parametrize("saturate", [0, 1])
+def test_every_half_float_rounds_to_the_narrow_types(backend, saturate):
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    x = x[~np.isnan(x)].astype(np.float32)
+    names = ("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ", "FLOAT4E2M1")
+    codes = [onnx.TensorProto.DataType.Value(name) for name in names]
+    body = " ".join(f"n{to} = Cast<to={to}, saturate={saturate}>(x) y{to} = Cast<to=1>(n{to})" for to in codes)
+    convert = numpy_helper.saturate_cast if saturate else np.ndarray.astype
+    want = [convert(x, helper.tensor_dtype_to_np_dtype(to)).astype(np.float32) for to in codes]
+    assert_close(run(body, {"x": x}, opset=24, backend=backend), want, 0)
+
+
+def test_integers_wrap_to_four_bits(backend):
+    body = "n = Cast<to=22>(x) y = Cast<to=6>(n) u = Cast<to=21>(x) y2 = Cast<to=6>(u)"
+    got = run(body, {"x": np.int64([-9, -8, -1, 7, 8, 200])}, opset=21, backend=backend)
+    assert_close(got, [np.int32([7, -8, -1, 7, -8, -8]), np.int32([7, 8, 15, 7, 8, 8])])
+
+
 def test_four_bit_constants_are_read_as_they_are(backend):
     weights = np.arange(-8, 8).reshape(4, 4)
     packed = {"w": weights.astype(helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4))}

@@ -75,9 +75,9 @@ def test_a_long_expansion_is_not_quadratic_and_serves_other_lengths(build):
     assert all(map(guards.checker(), (12_500, 65_536, 800_000)))
 
 
-def test_top_k_of_many_scores(backend):
+def test_top_k_of_many_scores(compute_backend):
     scores = {"x": np.round(noise(1, 100_000), 2)}
-    check(backend, "y, y2 = TopK(x, k)", scores, {"k": [20]})
+    check(compute_backend, "y, y2 = TopK(x, k)", scores, {"k": [20]})
 
 
 def test_top_k_along_an_inner_axis(backend):

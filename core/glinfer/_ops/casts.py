@@ -1,17 +1,19 @@
 """Conversions between element types."""
 
 import decimal
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from glinfer import dtypes
 from glinfer import tensor as T
+from glinfer._ops.narrow_floats import NARROW_FLOATS
 from glinfer._ops.operands import one_of
 from glinfer._ops.table import Table
 from glinfer.dtypes import Array, DType
 from glinfer.errors import InputError, ModelError, UnsupportedError
-from glinfer.tensor import Tensor
+from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table()
 
@@ -20,14 +22,29 @@ _EXPONENT_ONLY = dtypes.from_onnx(TensorProto.FLOAT8E8M0)
 
 @OPERATORS.op("Cast", since=6)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    """`saturate` and `round_mode` concern only the float8 types, which the host contract makes."""
-    converted: Tensor = T.cast(x, dtypes.from_onnx(to))
+    """`round_mode` concerns only float8e8m0, which the host contract makes."""
+    dtype = dtypes.from_onnx(to)
+    if x.dtype == dtype:
+        return x
+    if dtype in NARROW_FLOATS and x.dtype != dtypes.FLOAT64:  # by way of float32, a float64 would be rounded twice
+        nearest = NARROW_FLOATS[dtype].nearest
+        return T.elementwise(lambda value: nearest(T.cast(value, dtypes.FLOAT32), bool(saturate)), x, dtype=dtype)
+    if dtypes.is_integer(dtype) and dtypes.compute_type(dtype) != dtype:
+        return T.elementwise(_within, x, *dtypes.integer_range(dtype), dtype=dtype)
+    converted: Tensor = T.cast(x, dtype)
     return converted
+
+
+def _within(value: Expr, least: int, greatest: int) -> Any:
+    """A value as an integer of a few bits. Integers wrap. A float out of range is undefined, and gives 0."""
+    if value.dtype.kind == "f":
+        return T.where((value > least - 1) & (value < greatest + 1), value, 0)
+    return (T.cast(value, dtypes.INT32) - least) % (greatest - least + 1) + least
 
 
 @OPERATORS.op("CastLike", since=15)
 def cast_like(x: Tensor, target: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, to=dtypes.to_onnx(target.dtype))
+    return cast(x, to=dtypes.to_onnx(target.dtype), saturate=saturate)
 
 
 @OPERATORS.op("Cast", since=6, kind="host")

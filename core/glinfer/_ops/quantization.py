@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.convolution import conv
+from glinfer._ops.narrow_floats import NARROW_FLOATS
 from glinfer._ops.table import Table
 from glinfer.dtypes import FLOAT32, INT32, UINT8, DType
 from glinfer.errors import ModelError, UnsupportedError
@@ -16,15 +16,6 @@ from glinfer.ir.known import known_array
 from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table()
-
-#: For each narrow float: its bits of mantissa, its least normal exponent, and its greatest value.
-_NARROW_FLOATS = {
-    dtypes.from_onnx(TensorProto.FLOAT8E4M3FN): (3, -6, 448.0),
-    dtypes.from_onnx(TensorProto.FLOAT8E4M3FNUZ): (3, -7, 240.0),
-    dtypes.from_onnx(TensorProto.FLOAT8E5M2): (2, -14, 57344.0),
-    dtypes.from_onnx(TensorProto.FLOAT8E5M2FNUZ): (2, -15, 57344.0),
-    dtypes.from_onnx(TensorProto.FLOAT4E2M1): (1, 0, 6.0),
-}
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -56,20 +47,13 @@ def saturated(ratio: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
     """A value that has been divided by its scale, as the nearest in a quantized type."""
 
     def element(value: Expr, zero: Any) -> Any:
-        if dtype in _NARROW_FLOATS:
-            return _nearest_narrow_float(value + zero, *_NARROW_FLOATS[dtype])
+        if dtype in NARROW_FLOATS:
+            return NARROW_FLOATS[dtype].nearest(value + zero)
         return T.clip(T.round_even(value) + T.cast(zero, value.dtype), *dtypes.integer_range(dtype))
 
-    if dtype not in _NARROW_FLOATS and not dtypes.is_integer(dtype):
+    if dtype not in NARROW_FLOATS and not dtypes.is_integer(dtype):
         raise UnsupportedError(f"a kernel does not round to {dtype}")
     return T.elementwise(element, ratio, 0 if zero_point is None else zero_point, dtype=dtype)
-
-
-def _nearest_narrow_float(value: Expr, mantissa_bits: int, least_exponent: int, greatest: float) -> Any:
-    value = T.clip(value, -greatest, greatest)
-    power = T.bitcast(T.bitcast(value, dtypes.UINT32) & 0x7F800000, FLOAT32)
-    step = T.maximum(power, 2.0**least_exponent) * 2.0**-mantissa_bits
-    return T.round_even(value / step) * step
 
 
 @OPERATORS.op("QuantizeLinear", since=10)
