@@ -147,6 +147,20 @@ def test_nested_loops_see_outer_values():
         check("numpy", body, {"x": noise(3)}, {"trips": i64(trips)})
 
 
+def test_a_large_input_is_not_uploaded_for_each_iteration():
+    body = """y = Loop(trips, "", first) <body = step (int64 i, bool go, float[500] v) => (bool on, float[500] w) {
+        on = Identity(go)
+        row = Gather(x, i)
+        w = Add(v, row)
+    }>"""
+    feeds, uploaded = {"x": noise(40, 500)}, []
+    model = make_model(body, feeds, {"trips": i64(40), "first": noise(500)})
+    session = glinfer.InferenceSession(model, backend="numpy")
+    session._context.watcher = lambda plan, _, values: uploaded.extend(plan.inputs(values))
+    assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
+    assert sum(value.nbytes for value in uploaded if isinstance(value, np.ndarray)) < 3 * feeds["x"].nbytes
+
+
 def test_max_loop_iterations_bounds_a_loop():
     model = make_model(ENDLESS, {"x": noise(3)}, {"always": True})
     with pytest.raises(InputError, match=r"Loop 'y'.*after 50 iterations.*max_loop_iterations"):

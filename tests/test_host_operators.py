@@ -193,3 +193,27 @@ def test_maps_go_in_and_come_out():
     got, want = glinfer.InferenceSession(model, backend="numpy").run(None, feeds), onnxruntime_run(model, feeds)
     assert got[0] == want[0]
     assert_close(got[1:], want[1:])
+
+
+def plans_over_lengths(session, want):
+    for length in range(5, 15):
+        assert_close(session.run(None, {"x": noise(length)}), [want(noise(length))])
+    return session._context.plans_made
+
+
+def test_a_host_node_that_follows_sizes_does_not_plan_each_length():
+    body = "n = Shape(x) ones = ConstantOfShape<value = int32[1] {1}>(n) all = NonZero(ones) y = Gather(x, all)"
+    inputs = {"x": (f32, ["n"])}
+    assert plans_over_lengths(session_of(body, inputs), lambda x: x[None]) <= 4
+    assert plans_over_lengths(session_of(body, inputs, host_fallback=False), lambda x: x[None]) == 10
+
+
+def test_float64_arithmetic_on_sizes_is_not_fallback(backend):
+    sizes = "n = Shape(x) wide = Cast<to=11>(n) part = Mul(wide, half)"
+    given = {"x": (f32, ["n"])}, {"half": 0.5, "start": [0]}
+    options = {"backend": backend, "host_fallback": False}
+    with session_of(f"{sizes} end = Cast<to=7>(part) y = Slice(x, start, end)", *given, **options) as session:
+        assert plans_over_lengths(session, lambda x: x[: len(x) // 2]) <= 3
+    with session_of(f"{sizes} narrow = Cast<to=1>(part) y = Mul(x, narrow)", *given, **options) as session:
+        for length in (5, 6, 7):
+            assert_close(session.run(None, {"x": noise(length)}), [noise(length) * (length / 2)])

@@ -37,7 +37,7 @@ def _outline(value: Any, sizes: list[int]) -> Hashable:
         return value.dtype, len(value.shape)
     if isinstance(value, list):
         return tuple([_outline(item, sizes) for item in value])
-    return value.key if isinstance(value, Constant) else type(value)
+    return value.key if isinstance(value, Constant) else type(value).__name__
 
 
 def _contents(value: Any, sizes: list[int]) -> Hashable:

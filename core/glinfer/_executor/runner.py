@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx
 
 from glinfer._executor.host import on_host, run_on_host
@@ -31,16 +32,18 @@ from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.backend.worker import stop_if_interrupted
 from glinfer.contracts import Operator
-from glinfer.dtypes import is_float
+from glinfer.dtypes import FLOAT32, compute_type, is_float
 from glinfer.errors import UnsupportedError
-from glinfer.ir import Tensor, hint
+from glinfer.ir import Depends, Tensor, hint
 from glinfer.ir.graph import constant
 from glinfer.ir.known import NeedsRunError
+from glinfer.tensor import stored
 
 _log = logging.getLogger("glinfer")
 _PLANS_KEPT = 32
 _NOTHING: frozenset[str] = frozenset()
 _READ_BACK_ELEMENTS = 64
+_HEAVY_BYTES = 1 << 16
 
 
 @dataclass(eq=False)
@@ -101,10 +104,12 @@ class _Stage:
     obstacle: Exception | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Nested:
     runner: Runner
-    outer: Mapping[str, Any]
+    outer: dict[str, Any]
+    compute: Callable[..., Any]
+    calls: int = 0
 
     @property
     def proto(self) -> onnx.GraphProto:
@@ -113,6 +118,10 @@ class _Nested:
     def __call__(self, *inputs: Any) -> list[Any]:
         stop_if_interrupted()
         graph = self.runner.graph
+        self.calls += 1
+        if self.calls == 2:  # it is a loop's body, and should not upload the same arrays each time
+            heavy = [name for name in graph.captures if _is_heavy_array(self.outer[name])]
+            self.outer = self.outer | {name: self.compute(stored, self.outer[name]) for name in heavy}
         captured = {name: self.outer[name] for name in graph.captures}
         return self.runner.run(captured | dict(zip(graph.inputs, inputs, strict=True)))
 
@@ -166,7 +175,9 @@ class Runner:
     def _plan_from(self, start: int, values: Mapping[str, Any]) -> _Stage:
         graph, context = self.graph, self._context
         seen = Observations(values, self._histories.setdefault(start, {}))
-        lowering = Lowering(context.registry, context.device, context.options, context.compute_on_host)
+        # A step on the host costs far less than a plan for each size, if it is allowed.
+        foldable = Depends.NOTHING if context.host_fallback else Depends.SIZES
+        lowering = Lowering(context.registry, context.device, context.options, context.compute_on_host, foldable)
         traced: dict[str, Any] = {}
 
         def lookup(name: str) -> Any:
@@ -192,6 +203,7 @@ class Runner:
             wanted_next = [
                 name for node in graph.nodes[end : end + 1] for name in node.reads if _is_small(results.get(name))
             ]
+            lowering.finish(list(results.values()))
             plan = Plan(results, wanted_next, seen, context.registry, context.device)
             context.plans_made += 1
             _log.debug("planned nodes %d to %d with %d symbols", start, end - 1, len(seen.guards.symbols))
@@ -205,7 +217,7 @@ class Runner:
         inputs = [values[name] if name else None for name in node.inputs]
 
         def nested(graph: Graph) -> _Nested:
-            return _Nested(context.runner(graph), values)
+            return _Nested(context.runner(graph), values, compute)
 
         def compute(function: Callable[..., Any], *operands: Any, **settings: Any) -> Any:
             return nested(part_of(node, function, len(operands), settings))(*operands)[0]
@@ -236,6 +248,10 @@ class Runner:
 
 def _host_value(role: str, value: Any) -> Any:
     return planning_value(role, on_host(value))
+
+
+def _is_heavy_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and compute_type(value.dtype) == FLOAT32 and value.nbytes >= _HEAVY_BYTES
 
 
 def _is_small(value: Any) -> bool:

@@ -19,7 +19,7 @@ from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.contracts import NodeInfo, Subgraph
 from glinfer.errors import BackendError, GlinferError, ModelError, UnsupportedError
-from glinfer.ir import Constant, Depends, Tensor, hint, upper_bound
+from glinfer.ir import Constant, Depends, Tensor, hint, topological, upper_bound
 from glinfer.ir.graph import constant, label_new, map_
 from glinfer.ir.known import NeedsRunError, known_array, known_values
 
@@ -157,6 +157,9 @@ class Lowering:
     device: Device
     options: Mapping[str, Any]
     fold_on_host: Callable[[Node, list[Any]], list[Any]]
+    #: The most that a folded node's inputs may depend on. Folding what depends on sizes ties the plan to them.
+    foldable: Depends
+    _refused_sizes: set[Tensor] = field(default_factory=set)
 
     def lower(self, node: Node, lookup: Lookup) -> dict[str, Any]:
         """The node's outputs by name. Raises NeedsRunError or NeedsHostError if it cannot join this plan."""
@@ -219,6 +222,12 @@ class Lowering:
             if tensor.depends == Depends.NOTHING:
                 tensor.source = fold(tensor)
             else:
+                self._refused_sizes.add(tensor)
+
+    def finish(self, results: list[Any]) -> None:
+        """Fold the arithmetic on sizes that the device refuses, where it is data. As a shape it stays symbolic."""
+        for tensor in topological(tensors_in(results)) if self._refused_sizes else ():
+            if tensor in self._refused_sizes:
                 tensor.become(constant(known_array(tensor)))
 
     def _refusal(self, tensor: Tensor) -> str | None:
@@ -227,7 +236,7 @@ class Lowering:
     def _can_fold(self, node: Node, inputs: list[Any]) -> bool:
         host = self.registry.operator(node.domain, node.op_type, node.opset, "host")
         has_graphs = any(isinstance(value, Graph) for value in node.attributes.values())
-        return not (has_graphs or (host and host.random) or any(x.depends == Depends.DATA for x in tensors_in(inputs)))
+        return not (has_graphs or (host and host.random) or any(x.depends > self.foldable for x in tensors_in(inputs)))
 
 
 def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:

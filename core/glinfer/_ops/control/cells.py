@@ -94,7 +94,7 @@ def begin(
         x = T.reshape(_quantized(T.reshape(x, (1, steps * batch, inputs))), x.shape)
     product = T.matmul(x, T.reshape(T.move_axis(matrix, 1, 0), (inputs, directions * width)))
 
-    def share(t: Expr, b: Expr, d: Expr, g: Expr) -> Expr:
+    def share(t: Expr, b: Expr, d: Expr, g: Expr) -> Any:
         value = product[t, b, d * width + g]
         if bias is None:
             return value

@@ -1,7 +1,7 @@
 """Operators on text. Those not here are left to ONNX's reference implementation."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from glinfer.errors import ModelError, UnsupportedError
 
 OPERATORS = Table()
 
-_CASES = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+_CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 
 
 @OPERATORS.op("StringNormalizer", since=10, kind="host")
