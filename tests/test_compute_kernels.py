@@ -1,8 +1,6 @@
 """The tuned compute kernels, on awkward sizes, against onnxruntime."""
 
-import numpy as np
 import pytest
-
 from helpers import check, noise
 
 LARGE_GPU = {"cores": 132}

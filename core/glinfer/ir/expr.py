@@ -12,7 +12,7 @@ from glinfer import dtypes
 from glinfer.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import index as ix
-from glinfer.ir.node import Expr, intern, walk
+from glinfer.ir.node import Expr, intern, post_order, remembered, walk
 from glinfer.ir.scalar_ops import FLOAT_FUNCTIONS, PREDICATES, compute
 from glinfer.ir.sizes import Size, Sym, known_factor, lower_bound, same_size, upper_bound
 
@@ -142,9 +142,10 @@ def substitute(root: Expr, old: Sequence[Expr], new: Sequence[Expr]) -> Expr:
 
 
 def loads(root: Expr) -> list[Expr]:
-    return [node for node in walk(root) if node.op == "load"]
+    return [node for node in post_order([root], lambda n: [arg for arg in n.args if arg.reads]) if node.op == "load"]
 
 
+@remembered
 def _rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
     if node.op == "index":
         return ix.recombine(ix.linear(zip(args, node.value[0], strict=True), node.value[1]))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from glinfer.dtypes import INT32, integer_range
-from glinfer.ir.node import Expr, intern
+from glinfer.ir.node import Expr, intern, remembered
 from glinfer.ir.sizes import (
     Size,
     Sym,
@@ -25,6 +25,11 @@ Terms = list[tuple[Expr, Size]]
 
 def linear(terms: Iterable[tuple[Expr, Size]], offset: Size = 0) -> Expr:
     """The index `offset + sum(term * factor)`. A term is any int32 expression."""
+    return _linear(tuple(terms), offset)
+
+
+@remembered
+def _linear(terms: tuple[tuple[Expr, Size], ...], offset: Size) -> Expr:
     factors: dict[Expr, Size] = {}
     for term, factor in terms:
         if term.op == "index":
@@ -65,6 +70,7 @@ def fixed_value(expr: Expr) -> Size | None:
     return expr.value[1] if expr.op == "index" and not expr.args else None
 
 
+@remembered
 def variable(name: str, extent: Size) -> Expr:
     """An index that runs over `0..extent - 1`. Printed code calls it `name`."""
     return linear([(intern("variable", INT32, (), name, (name, size_key(extent)), lambda: (0, extent - 1)), 1)])
@@ -79,6 +85,7 @@ def within(index: Expr, extent: Size) -> bool:
     return lower_bound(index.low) >= 0 and lower_bound(extent - 1 - index.high) >= 0
 
 
+@remembered
 def divide(index: Expr, divisor: Size) -> tuple[Expr, Expr]:
     """The floor quotient and the remainder of an index by a positive size."""
     whole, rest = _split(index, divisor)
@@ -108,6 +115,7 @@ def unflatten(offset: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:
     return (offset, *reversed(indices)) if shape else ()
 
 
+@remembered
 def recombine(index: Expr) -> Expr:
     """Undo splits: `x // n * n + x % n` is x."""
     while sum(term.divisions > 0 for term in index.args) > 1:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 from glinfer.dtypes import DType, integer_range
-from glinfer.ir.sizes import Size
+from glinfer.ir.sizes import Size, Sym
 
 
 class Arithmetic:
@@ -137,6 +138,7 @@ class Expr(Arithmetic):
         "high",
         "low",
         "op",
+        "reads",
         "serial",
         "symbolic",
         "value",
@@ -148,6 +150,7 @@ class Expr(Arithmetic):
     low: Size
     high: Size
     symbolic: bool
+    reads: bool  # whether it holds a load
     depth: int
     divisions: int  # in an index, written out as a tree
     serial: int
@@ -184,8 +187,11 @@ def intern(
     if node is None:
         node = Expr()
         node.op, node.dtype, node.args, node.value, node.serial = op, dtype, args, value, next(_serials)
-        node.symbolic = symbolic or any(arg.symbolic for arg in args)
-        node.depth = 1 + max((arg.depth for arg in args), default=0)
+        node.symbolic, node.reads, node.depth = symbolic, op == "load", 1
+        for arg in args:
+            node.symbolic |= arg.symbolic
+            node.reads |= arg.reads
+            node.depth = max(node.depth, arg.depth + 1)
         node.low = node.high = node.divisions = 0
         if op in ("index", "index_div", "index_mod"):
             node.divisions = (op != "index") + sum(arg.divisions for arg in args)
@@ -193,6 +199,34 @@ def intern(
             node.low, node.high = (bounds and bounds()) or integer_range(dtype)
         node = _shared.setdefault(identity, node)
     return node
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def remembered(function: _Function) -> _Function:
+    """Cache a pure function of expressions, sizes and tuples of them, since layers repeat their index arithmetic.
+
+    Calls with loads or symbols are left out: they would keep weights and plans alive.
+    """
+    cached = functools.lru_cache(8192)(function)
+
+    def is_plain(values: tuple[Any, ...]) -> bool:
+        for value in values:
+            kind = type(value)
+            if (
+                kind is Sym
+                or (kind is Expr and (value.reads or value.symbolic))
+                or (kind is tuple and not is_plain(value))
+            ):
+                return False
+        return True
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return cached(*args) if is_plain(args) else function(*args)
+
+    return cast(_Function, call)
 
 
 _Node = TypeVar("_Node", bound=Hashable)

@@ -14,6 +14,7 @@ from glinfer.dtypes import Array
 from glinfer.errors import BackendError, UnsupportedError
 from glinfer.ir import Constant, Tensor
 from glinfer_wgpu_gl._driver import ALIGNMENT, CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
+from glinfer_wgpu_gl._launches import build_launches
 from glinfer_wgpu_gl._linking import Binding, link, writes_only_quads
 from glinfer_wgpu_gl._memory import BufferTensor
 from glinfer_wgpu_gl._shader import Launch
@@ -40,7 +41,7 @@ class _Replay:
 class ComputeExecutable(Executable):
     def __init__(self, schedule: Schedule, device: "ComputeDevice") -> None:
         self._schedule, self._driver, self._memory, self._limits = schedule, device.driver, device.pool, device.limits
-        self.launches: list[Launch] = [step.build(device) for step in schedule.steps]
+        self.launches = build_launches(schedule.steps, device)
         self._formats = formats = _choose_formats(schedule, self.launches, device.halves)
         self._piece_bytes = device.piece_bytes
         self._modules = [
@@ -120,10 +121,11 @@ class ComputeExecutable(Executable):
         formats = self._formats
         weights = {x: x.source for x in self._schedule.constants if isinstance(x.source, Constant)}
         scratch = [formats[group[0]].nbytes(ir.hint(group[0].size)) for group in self._groups]
-        self._memory.check_room(scratch, [(constant, formats[x]) for x, constant in weights.items()])
+        wanted = [(constant, formats[x]) for x, constant in weights.items()]
+        self._memory.check_room(scratch, wanted)
 
         def upload() -> None:
-            self._weights = {x: self._memory.weight(constant, formats[x]) for x, constant in weights.items()}
+            self._weights = dict(zip(weights, self._memory.weights(wanted), strict=True))
 
         try:
             return self._driver.programs(self._modules, upload)

@@ -1,5 +1,6 @@
 """One session's device memory: weights, scratch that its plans share, and tensors that stay on the device."""
 
+import math
 import weakref
 from collections.abc import Sequence
 
@@ -11,9 +12,11 @@ from glinfer.errors import BackendError
 from glinfer.ir import Constant
 from glinfer_wgpu_gl._driver import Driver, Job, Resource, Transfer
 from glinfer_wgpu_gl._limits import Limits
+from glinfer_wgpu_gl._staging import threads
 from glinfer_wgpu_gl._storage import Format
 
 _SPARE_BUFFERS = 256
+_PACKED_AT_ONCE = 16
 
 
 class BufferTensor(DeviceTensor):
@@ -48,7 +51,7 @@ class Memory:
 
     def check_room(self, sizes: Sequence[int], weights: Sequence[tuple[Constant, Format]] = ()) -> None:
         """Refuse scratch and weights that cannot fit, before any of it is allocated."""
-        new = [form.nbytes(int(np.prod(c.shape))) for c, form in weights if (c.key, form) not in self._weights]
+        new = [form.nbytes(math.prod(c.shape)) for c, form in weights if (c.key, form) not in self._weights]
         largest = max([*sizes, *new], default=0)
         if largest > self._limits.buffer_bytes:
             raise BackendError(f"a tensor needs {largest} bytes, and buffer_bytes is {self._limits.buffer_bytes}")
@@ -57,14 +60,17 @@ class Memory:
         if total > self._limits.memory_bytes:
             raise BackendError(f"the model needs {total} bytes, and memory_bytes is {self._limits.memory_bytes}")
 
-    def weight(self, constant: Constant, form: Format) -> Resource:
-        buffer = self._weights.get((constant.key, form))
-        if buffer is None:
-            array = constant.read()
-            buffer = self.allocate(form.nbytes(max(array.size, 1)))
-            self._driver.write(buffer, form.pack(array))
-            self._weights[constant.key, form] = buffer
-        return buffer
+    def weights(self, wanted: Sequence[tuple[Constant, Format]]) -> list[Resource]:
+        """The buffer of each constant. New ones are packed a few at a time, side by side, and uploaded."""
+        held = {(c.key, form): self._weights.get((c.key, form)) for c, form in wanted}
+        missing = list({(c.key, form): (c, form) for c, form in wanted if held[c.key, form] is None}.values())
+        for start in range(0, len(missing), _PACKED_AT_ONCE):
+            batch = missing[start : start + _PACKED_AT_ONCE]
+            for (constant, form), data in zip(batch, threads().map(_packed, batch), strict=True):
+                buffer = self.allocate(form.nbytes(max(math.prod(constant.shape), 1)))
+                self._driver.write(buffer, data)
+                held[constant.key, form] = self._weights[constant.key, form] = buffer
+        return [self._weights[constant.key, form] for constant, form in wanted]
 
     def reserve(self, sizes: Sequence[int]) -> None:
         """Make each scratch slot at least so large."""
@@ -102,3 +108,8 @@ class Memory:
 
     def _freed(self, nbytes: int) -> None:
         self.held -= nbytes
+
+
+def _packed(weight: tuple[Constant, Format]) -> Array:
+    constant, form = weight
+    return form.pack(constant.read())

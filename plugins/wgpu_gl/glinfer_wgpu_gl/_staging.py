@@ -52,7 +52,7 @@ def _copy(target: Array, source: Array, itemsize: int) -> Iterator[int]:
         yield source.size * itemsize
         return
     target, source = target.reshape(-1), source.reshape(-1)
-    step = max(_CHUNK_BYTES // itemsize, source.size // 8 + 1)
+    step = max(_CHUNK_BYTES // itemsize, source.size // 8 // ALIGNMENT * ALIGNMENT + ALIGNMENT)
     starts = range(0, source.size, step)
     copies = [threads().submit(np.copyto, target[n : n + step], source[n : n + step]) for n in starts]
     for start, copy in zip(starts, copies, strict=True):

@@ -33,7 +33,7 @@ _TYPES: dict[str, Any] = {
 #: The result's type and then the parameters', a letter each.
 _SIGNATURES = {
     "AttachShader": "vuu", "BindBuffer": "vuu", "BindBufferBase": "vuuu", "BindBufferRange": "vuuuss",
-    "BindBuffersRange": "vuuippp", "BindTexture": "vuu", "BufferData": "vuspu", "BufferStorage": "vuspu",
+    "BindBuffersBase": "vuuip", "BindTexture": "vuu", "BufferData": "vuspu", "BufferStorage": "vuspu",
     "BufferSubData": "vussp", "ClientWaitSync": "upuq", "CompileShader": "vu", "CopyBufferSubData": "vuusss",
     "CreateProgram": "u", "CreateShader": "uu", "DeleteBuffers": "vip", "DeleteProgram": "vu", "DeleteQueries": "vip",
     "DeleteShader": "vu", "DeleteSync": "vp", "DetachShader": "vuu", "DispatchCompute": "vuuu", "FenceSync": "puu",

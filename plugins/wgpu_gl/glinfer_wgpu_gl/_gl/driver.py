@@ -1,4 +1,4 @@
-"""Buffers, dispatches and transfers in OpenGL 4.3, with the faster calls of 4.4 where there are any."""
+"""Buffers, dispatches and transfers in OpenGL 4.3, with the faster calls of 4.4 where the driver has them."""
 
 import ctypes
 import functools
@@ -22,8 +22,6 @@ from glinfer_wgpu_gl._staging import offsets_of, stage, transfer_bytes, unstage
 
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
 _DISCRETE = ("nvidia", "geforce", "radeon rx", "radeon pro", "instinct", "arc(tm) a", "arc(tm) b")
-#: Smaller uploads travel in the command stream.
-_STAGED_BYTES = 1 << 16
 #: The device starts on the first dispatches while the rest are still being issued.
 _DISPATCHES_PER_FLUSH = 24
 _WAIT_NANOSECONDS = 10**9
@@ -47,8 +45,8 @@ class GlDriver(Driver):
         super().__init__(worker)
         self.context, self.gl, self.info = context, api.Api(context), describe(context, index)
         gl, extensions = self.gl, context.extensions
-        self._is_modern = context.version_code >= 440
-        self._reports_resets = context.version_code >= 450
+        self._is_modern = {"GL_ARB_buffer_storage", "GL_ARB_multi_bind"} <= extensions
+        self._reports_resets = "GL_KHR_robustness" in extensions
         self._staging: dict[int, tuple[Resource, Array]] = {}
         # A software renderer compiles at the first dispatch, and keeps that on disk itself.
         self._cache = None if self.info.kind == "software" else DiskCache(self.info, "programs")
@@ -110,10 +108,9 @@ class GlDriver(Driver):
             [r.offset for r in storage],
             [r.nbytes for r in storage],
         )
-        if self._is_modern:
-            words, lengths = ctypes.c_uint * len(names), ctypes.c_ssize_t * len(names)
-            arrays = words(*names), lengths(*offsets), lengths(*sizes)
-            calls = [functools.partial(gl.BindBuffersRange, api.STORAGE_BUFFER, 0, len(names), *arrays)]
+        if self._is_modern and all(r.nbytes == r.buffer.nbytes for r in storage):
+            array = (ctypes.c_uint * len(names))(*names)
+            calls = [functools.partial(gl.BindBuffersBase, api.STORAGE_BUFFER, 0, len(names), array)]
         else:
             ranges = enumerate(zip(names, offsets, sizes, strict=True))
             calls = [functools.partial(gl.BindBufferRange, api.STORAGE_BUFFER, slot, *one) for slot, one in ranges]
@@ -172,22 +169,19 @@ class GlDriver(Driver):
         gl.CopyBufferSubData(api.COPY_READ_BUFFER, api.COPY_WRITE_BUFFER, source_offset, target_offset, copy.nbytes)
 
     def _upload(self, uploads: Sequence[Transfer]) -> None:
-        staged = []
-        for upload in uploads:
-            if self._is_modern and transfer_bytes(upload) >= _STAGED_BYTES:
-                staged.append(upload)
-            else:
+        if not self._is_modern:
+            for upload in uploads:
                 self.write(upload.buffer, np.ascontiguousarray(upload.array, upload.stored))
-        if not staged:
-            return
-        offsets = offsets_of(staged)
-        staging, mapped = self._mapped(api.MAP_WRITE, offsets[-1])
-        for upload, offset in zip(staged, offsets, strict=False):
-            sent = 0
-            for ready in stage(upload, mapped[offset:]):
-                self.copy(Copy(staging.handle, upload.buffer.handle, ready - sent), offset + sent, sent)
-                self.gl.Flush()
-                sent = ready
+        elif uploads:
+            offsets = offsets_of(uploads)
+            staging, mapped = self._mapped(api.MAP_WRITE, offsets[-1])
+            for upload, offset in zip(uploads, offsets, strict=False):
+                sent = 0
+                for ready in stage(upload, mapped[offset:]):
+                    self.copy(Copy(staging.handle, upload.buffer.handle, ready - sent), offset + sent, sent)
+                    if ready < transfer_bytes(upload):
+                        self.gl.Flush()
+                    sent = ready
 
     def _download_and_wait(self, downloads: Sequence[Transfer]) -> None:
         gl, offsets = self.gl, offsets_of(downloads)
@@ -200,19 +194,23 @@ class GlDriver(Driver):
             for download, offset in zip(downloads, offsets, strict=False):
                 gl.BindBuffer(api.COPY_READ_BUFFER, download.buffer.handle)
                 gl.GetBufferSubData(api.COPY_READ_BUFFER, 0, transfer_bytes(download), mapped.ctypes.data + offset)
+        self._wait()
+        for download, offset in zip(downloads, offsets, strict=False):
+            unstage(download, mapped[offset:])
+
+    def _wait(self) -> None:
+        gl = self.gl
         fence = gl.FenceSync(api.COMMANDS_COMPLETE, 0)
         while (status := gl.ClientWaitSync(fence, api.FLUSH_COMMANDS, _WAIT_NANOSECONDS)) == api.TIMEOUT_EXPIRED:
             self.check("running")
         gl.DeleteSync(fence)
         self.lost |= status == api.WAIT_FAILED
         self.check("running")
-        for download, offset in zip(downloads, offsets, strict=False):
-            unstage(download, mapped[offset:])
 
     def _mapped(self, direction: int, nbytes: int) -> tuple[Resource, Array]:
         """A buffer in host memory that stays mapped."""
         if direction not in self._staging or self._staging[direction][0].nbytes < nbytes:
-            nbytes = max(nbytes + nbytes // 4, _STAGED_BYTES)
+            nbytes = max(nbytes + nbytes // 4, 1 << 16)
             flags = direction | api.MAP_PERSISTENT | api.MAP_COHERENT
             buffer = self.allocate(nbytes, flags | api.CLIENT_STORAGE)
             address = self.gl.MapBufferRange(api.COPY_WRITE_BUFFER, 0, nbytes, flags)

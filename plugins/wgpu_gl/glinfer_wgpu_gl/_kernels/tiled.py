@@ -4,6 +4,7 @@ Operands are read through their fused views, so this one kernel is also the conv
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
@@ -11,7 +12,7 @@ from glinfer.ir import Expr, Primitive, Tensor
 from glinfer_wgpu_gl._device import ComputeDevice
 from glinfer_wgpu_gl._kernels.tilings import Problem, Tiling
 from glinfer_wgpu_gl._shader import LANES, Launch, Shader, lanes_of
-from glinfer_wgpu_gl._storage import vector_type
+from glinfer_wgpu_gl._storage import scalar_type, vector_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,14 @@ class Tiled(Primitive):
 
     def flops_each(self) -> ir.Size:
         return 2 * self.a.shape[-1]
+
+
+class _Share(NamedTuple):
+    """A vector that a thread carries into a tile."""
+
+    name: str
+    load: str  # with {turn} left open
+    stores: list[str]
 
 
 def build(step: Step, device: ComputeDevice) -> Launch:
@@ -46,13 +55,12 @@ class _Writer:
         tiling = self.tiling
         self.down, self.across = tiling.rows // tiling.thread_rows, tiling.columns // tiling.thread_columns
         self.sums = [(i, j) for i in range(tiling.thread_rows) for j in range(tiling.thread_columns // 4)]
-        # One spare vector in each row of A keeps neighbouring rows in different banks.
-        self.a_pitch, self.b_pitch = tiling.depth // 4 + 1, tiling.columns // 4
-        self.b_start = tiling.rows * self.a_pitch
+        self.b_pitch = tiling.columns // 4
 
     def launch(self) -> Launch:
         shader, tiling = self.shader, self.tiling
-        shader.shared("tiles", self.vector, tiling.shared_vectors)
+        shader.shared("a_tile", scalar_type(self.dtype), tiling.a_scalars)
+        shader.shared("b_tile", self.vector, tiling.b_vectors)
         self._define_loads()
         self._define_finish()
         grid = (self.batches, ir.ceil_div(self.rows, tiling.rows), ir.ceil_div(self.columns, tiling.columns))
@@ -73,10 +81,11 @@ class _Writer:
         flops = 2 * self.step.output.size * self.depth
         return shader.launch(flops, (self.source.problem, tiling))
 
-    def _row(self, i: object) -> str:
-        if self.tiling.kmajor:
-            return f"first_row + down * 4 + (({i}) & 3) + (({i}) >> 2u) * {4 * self.down}"
-        return f"first_row + down + ({i}) * {self.down}"
+    def _row(self, i: int | str) -> str:
+        """A thread's rows come in runs of four, which it reads from the tile as one vector."""
+        if isinstance(i, int):
+            return f"first_row + down * 4 + {i % 4 + i // 4 * 4 * self.down}"
+        return f"first_row + down * 4 + (({i}) & 3) + (({i}) >> 2u) * {4 * self.down}"
 
     def _place_thread(self) -> None:
         shader, tiling = self.shader, self.tiling
@@ -109,105 +118,81 @@ class _Writer:
         shader.line("")
 
     def _define_finish(self) -> None:
-        shader = self.shader
-        with (
-            shader.block(f"void finish(int batch, int row, int quad, {self.vector} sum)"),
-            shader.block(f"if (row < {shader.size(self.rows)} && quad < {shader.size(self.quads)})"),
-        ):
-            row, quad = ir.variable("row", self.rows), ir.variable("quad", self.quads)
+        shader, tiling = self.shader, self.tiling
+        with shader.block(f"void finish(int batch, int any_row, int any_quad, {self.vector} sum)"):
+            # Past the edge a thread has computed the last row or column again, so it can store without a branch.
+            row = shader.index("row", self._clamped("any_row", self.rows, tiling.rows), self.rows)
+            quad = shader.index("quad", self._clamped("any_quad", self.quads, self.b_pitch), self.quads)
             shader.store_quad([(*self.batch, row, quad * 4 + lane) for lane in range(4)], lanes_of("sum", self.dtype))
         shader.line("")
 
-    def _shares(self) -> list[tuple[str, str, str]]:
-        """The vectors that a thread carries into the tiles: a variable, its load for `{turn}`, and its place."""
+    def _clamped(self, code: str, extent: ir.Size, tile: int) -> str:
+        return code if ir.known_factor(extent) % tile == 0 else f"min({code}, {self.shader.size(extent - 1)})"
+
+    def _shares(self) -> list[_Share]:
         shader, tiling = self.shader, self.tiling
-        thread = ir.variable("thread", tiling.threads)
+
+        def places(height: int, width: int) -> list[tuple[Expr, ...]]:
+            # Where a tile has fewer vectors than there are threads, some carry the same one.
+            thread, count = ir.variable("thread", tiling.threads), height * width
+            return [ir.unflatten((thread + n) % count, (height, width)) for n in range(0, count, tiling.threads)]
+
         shares = []
-        for operand, height, width in (("a", tiling.rows, tiling.depth // 4), ("b", tiling.depth, self.b_pitch)):
-            for n in range(-(-height * width // tiling.threads)):
-                # Where a tile has fewer vectors than there are threads, some carry the same one.
-                y, x = ir.unflatten((thread + n * tiling.threads) % (height * width), (height, width))
-                if operand == "a":
-                    row = shader.let("int", f"min(first_row + {shader.value(y)}, {shader.size(self.rows - 1)})")
-                    load, place = f"load_a(batch, {row}, {{turn}}, {shader.value(x)})", y * self.a_pitch + x
-                    if tiling.kmajor:
-                        shares.append(
-                            (
-                                f"next_{operand}{n}",
-                                load,
-                                (shader.value(x * 4 * (tiling.rows // 4) + x + y // 4), shader.value(y % 4)),
-                            )
-                        )
-                        continue
-                else:
-                    quad = shader.let("int", f"min(first_quad + {shader.value(x)}, {shader.size(self.quads - 1)})")
-                    load, place = f"load_b(batch, {quad}, {{turn}}, {shader.value(y)})", y * width + x + self.b_start
-                shares.append((f"next_{operand}{n}", load, shader.value(place)))
+        for n, (y, x) in enumerate(places(tiling.rows, tiling.depth // 4)):
+            row = shader.let("int", self._clamped(f"first_row + {shader.value(y)}", self.rows, tiling.rows))
+            # A is stored transposed, so that a thread reads all its rows at one depth together.
+            at = shader.value(x * tiling.a_pitch + y)
+            stores = [f"a_tile[{at} + {k * tiling.rows}] = next_a{n}.{lane};" for k, lane in enumerate(LANES)]
+            shares.append(_Share(f"next_a{n}", f"load_a(batch, {row}, {{turn}}, {shader.value(x)})", stores))
+        for n, (y, x) in enumerate(places(tiling.depth, self.b_pitch)):
+            quad = shader.let("int", self._clamped(f"first_quad + {shader.value(x)}", self.quads, self.b_pitch))
+            stores = [f"b_tile[{shader.value(y * self.b_pitch + x)}] = next_b{n};"]
+            shares.append(_Share(f"next_b{n}", f"load_b(batch, {quad}, {{turn}}, {shader.value(y)})", stores))
         return shares
 
     def _loop(self) -> None:
-        shader, tiling, shares = self.shader, self.tiling, self._shares()
-        for name, load, _ in shares:
-            shader.line(f"{self.vector} {name} = {load.format(turn=0)};")
+        shader, shares = self.shader, self._shares()
+        for share in shares:
+            shader.line(f"{self.vector} {share.name} = {share.load.format(turn=0)};")
         with shader.block(f"for (int turn = 0; turn < {shader.size(self.turns)}; turn++)"):
-            shader.line(f"int stage = (turn & {tiling.stages - 1}) * {tiling.stage_vectors};")
-            for name, _, place in shares:
-                if isinstance(place, tuple):
-                    for n, lane in enumerate(LANES):
-                        shader.line(f"tiles[stage + {place[0]} + {n * tiling.rows // 4}][{place[1]}] = {name}.{lane};")
-                    continue
-                shader.line(f"tiles[stage + {place}] = {name};")
+            shader.line("\n".join(store for share in shares for store in share.stores))
             shader.line("barrier();")
             shader.line("// The next tiles are on their way while these are multiplied.")
             with shader.block(f"if (turn + 1 < {shader.size(self.turns)})"):
-                for name, load, _ in shares:
-                    shader.line(f"{name} = {load.format(turn='turn + 1')};")
+                for share in shares:
+                    shader.line(f"{share.name} = {share.load.format(turn='turn + 1')};")
             self._multiply()
-            if tiling.stages == 1:
-                shader.line("barrier();")
+            shader.line("barrier();")
 
     def _multiply(self) -> None:
         shader, tiling = self.shader, self.tiling
-        quads = tiling.depth // 4 // tiling.slices
-        shader.line(f"int b_at = stage + {self.b_start} + slice * {4 * quads * self.b_pitch} + across;")
-        if tiling.kmajor:
-            shader.line(f"int a_at = stage + down + slice * {quads * (tiling.rows + 1)};")
-            for k in range(4 * quads):
-                with shader.block(""):
-                    for i in range(tiling.thread_rows // 4):
-                        shader.line(
-                            f"{self.vector} a{i} = tiles[a_at + {i * self.down + k * tiling.rows // 4 + k // 4}];"
-                        )
-                    for j in range(tiling.thread_columns // 4):
-                        shader.line(f"{self.vector} b{j} = tiles[b_at + {k * self.b_pitch + j * self.across}];")
-                    for i, j in self.sums:
-                        shader.line(f"sum{i}_{j} += a{i // 4}.{LANES[i % 4]} * b{j};")
-            return
-        shader.line(f"int a_at = stage + down * {self.a_pitch} + slice * {quads};")
-        for quad in range(quads):
+        levels = tiling.depth // tiling.slices
+        shader.line(f"int a_at = 4 * (slice * {levels // 4 * tiling.a_pitch // 4} + down);")
+        shader.line(f"int b_at = slice * {levels * self.b_pitch} + across;")
+        for k in range(levels):
             with shader.block(""):
                 for i in range(tiling.thread_rows):
-                    shader.line(f"{self.vector} a{i} = tiles[a_at + {i * self.down * self.a_pitch + quad}];")
-                for level, lane in enumerate(LANES):
-                    for j in range(tiling.thread_columns // 4):
-                        place = (4 * quad + level) * self.b_pitch + j * self.across
-                        shader.line(f"{self.vector} b{lane}{j} = tiles[b_at + {place}];")
-                    for i, j in self.sums:
-                        shader.line(f"sum{i}_{j} += a{i}.{lane} * b{lane}{j};")
+                    place = k // 4 * tiling.a_pitch + k % 4 * tiling.rows + i // 4 * 4 * self.down + i % 4
+                    shader.line(f"{scalar_type(self.dtype)} a{i} = a_tile[a_at + {place}];")
+                for j in range(tiling.thread_columns // 4):
+                    shader.line(f"{self.vector} b{j} = b_tile[b_at + {k * self.b_pitch + j * self.across}];")
+                for i, j in self.sums:
+                    shader.line(f"sum{i}_{j} += a{i} * b{j};")
 
     def _finish_slices(self) -> None:
-        """Add up the slices' sums through the tiles' memory, four vectors at a time."""
+        """Add up the slices' sums through the memory of B's tile, four vectors at a time."""
         shader, tiling = self.shader, self.tiling
         per_row = tiling.thread_columns // 4
         for first in range(0, len(self.sums), 4):
             batch = self.sums[first : first + 4]
-            shader.line("barrier();")
+            if first:
+                shader.line("barrier();")
             for n, (i, j) in enumerate(batch):
-                shader.line(f"tiles[{n * tiling.threads} + thread] = sum{i}_{j};")
+                shader.line(f"b_tile[{n * tiling.threads} + thread] = sum{i}_{j};")
             shader.line("barrier();")
             with shader.block(f"for (int n = slice; n < {len(batch)}; n += {tiling.slices})"):
                 shader.line(f"int at = n * {tiling.threads} + thread - slice * {tiling.team};")
-                total = " + ".join(f"tiles[at + {n * tiling.team}]" for n in range(tiling.slices))
+                total = " + ".join(f"b_tile[at + {n * tiling.team}]" for n in range(tiling.slices))
                 row, quad = (
                     self._row(f"(n + {first}) / {per_row}"),
                     f"first_quad + across + (n + {first}) % {per_row} * {self.across}",

@@ -27,9 +27,7 @@ class Tiling:
     thread_rows: int
     thread_columns: int
     slices: int = 1  # teams in a workgroup that share the depth
-    stages: int = 1  # with two, the next tile is stored while this one is read
     splits: int = 1  # workgroups that share the depth; a second step adds their results
-    kmajor: int = 0
 
     @property
     def team(self) -> int:
@@ -40,43 +38,59 @@ class Tiling:
         return self.team * self.slices
 
     @property
-    def stage_vectors(self) -> int:
-        return self.rows * (self.depth // 4 + 1) + self.depth * self.columns // 4
+    def a_pitch(self) -> int:
+        """Scalars for four levels of A's tile. The spare ones send neighbouring threads to different banks."""
+        return 4 * self.rows + (8 if self.depth <= 16 else 4)
 
     @property
-    def shared_vectors(self) -> int:
-        return max(self.stages * self.stage_vectors, 4 * self.threads * (self.slices > 1))
+    def a_scalars(self) -> int:
+        return self.depth // 4 * self.a_pitch
+
+    @property
+    def b_vectors(self) -> int:
+        return max(self.depth * self.columns // 4, 4 * self.threads * (self.slices > 1))
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.a_scalars + 16 * self.b_vectors
 
     def fits(self, limits: Limits) -> bool:
-        return self.threads <= limits.invocations and 16 * self.shared_vectors <= limits.shared_bytes
+        return self.threads <= limits.invocations and self.shared_bytes <= limits.shared_bytes
 
 
 SHAPES = (
-    Tiling(128, 128, 16, 8, 8, stages=2),
-    Tiling(128, 128, 8, 8, 8),
+    Tiling(64, 128, 16, 8, 8),
     Tiling(128, 64, 16, 8, 8),
-    Tiling(64, 64, 16, 4, 4),
-    Tiling(128, 32, 16, 4, 4),
+    Tiling(64, 64, 16, 8, 4),
+    Tiling(64, 32, 16, 4, 4),
+    Tiling(128, 16, 16, 4, 4),
+    Tiling(32, 64, 32, 8, 4, slices=2),
+    Tiling(32, 32, 32, 4, 4, slices=2),
     Tiling(32, 32, 32, 4, 4, slices=4),
+    Tiling(32, 32, 64, 8, 4, slices=4),
+    Tiling(16, 32, 64, 4, 4, slices=4),
+    Tiling(16, 32, 64, 4, 4, slices=8),
+    Tiling(16, 16, 64, 4, 4, slices=8),
 )
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _FILE = "tilings 1"
 
 
-def predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> float:
-    groups = (
-        problem.batch
-        * math.ceil(problem.rows / tiling.rows)
-        * math.ceil(problem.columns / tiling.columns)
-        * tiling.splits
-    )
+def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> float:
+    """A fit to a sweep of tilings on an H100. Elsewhere only its order matters, and `glinfer tune` corrects that."""
+    tiles = math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
+    groups_per_core = math.ceil(problem.batch * tiles * tiling.splits / cores)
     turns = math.ceil(problem.depth / tiling.splits / tiling.depth)
-    rate = 170e3 if tiling.thread_rows * tiling.thread_columns >= 64 else 110e3
-    turn = tiling.rows * tiling.columns * tiling.depth / rate
-    time = turns * max(math.ceil(groups / cores) * turn, 0.4 + turn)
-    if tiling.splits > 1:
-        time += 3 + 8 * tiling.splits * problem.batch * problem.rows * problem.columns / (cores * 15e3)
-    return time
+    area = tiling.rows * tiling.columns
+    shared_reads = area * tiling.depth * (1 / tiling.thread_rows + 1 / tiling.thread_columns)
+    busy = groups_per_core * (7.7e-6 * shared_reads + 6.4e-5 * (tiling.rows + tiling.columns) * tiling.depth)
+    registers = tiling.threads * (tiling.thread_rows * tiling.thread_columns + 130)
+    side_by_side = max(1, min(32e3 / tiling.shared_bytes, 65536 / registers))
+    waiting = max(1, groups_per_core / side_by_side) * (0.27 + 1.3e-3 * area * tiling.depth / tiling.threads)
+    storing = groups_per_core * 1e-4 * area * (1 + 0.9 * (tiling.slices - 1))
+    partial_sums = tiling.splits * problem.batch * problem.rows * problem.columns
+    adding = 6 + 3e-4 * partial_sums / cores if tiling.splits > 1 else 0
+    return turns * math.hypot(busy, waiting) + storing + adding
 
 
 class Tilings:
@@ -99,7 +113,7 @@ class Tilings:
         return _ranked(problem, self._limits)
 
     def remember(self, best: dict[Problem, Tiling]) -> None:
-        del self._tuned
+        self.__dict__.pop("_tuned", None)  # another process may have tuned another model since
         entries = self._tuned | {_key(problem): dataclasses.astuple(tiling) for problem, tiling in best.items()}
         self._cache.write({_FILE: json.dumps(entries).encode()})
 
@@ -122,4 +136,4 @@ def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
         for splits in _SPLITS
         if splits == 1 or problem.depth >= 2 * splits * shape.depth
     ]
-    return sorted(found, key=lambda tiling: predicted_microseconds(problem, tiling, limits.cores))
+    return sorted(found, key=lambda tiling: _predicted_microseconds(problem, tiling, limits.cores))

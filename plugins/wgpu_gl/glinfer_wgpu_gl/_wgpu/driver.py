@@ -15,7 +15,16 @@ from glinfer.dtypes import Array, DType
 from glinfer.errors import BackendError, InputError
 from glinfer_wgpu_gl import _dialects
 from glinfer_wgpu_gl._driver import (
-    CompileError, Copy, Dispatch, Driver, Job, Range, Resource, Transfer, check_shareable, shape_of_buffer,
+    CompileError,
+    Copy,
+    Dispatch,
+    Driver,
+    Job,
+    Range,
+    Resource,
+    Transfer,
+    check_shareable,
+    shape_of_buffer,
 )  # fmt: skip
 from glinfer_wgpu_gl._limits import TYPICAL_CORES, Limits
 from glinfer_wgpu_gl._linking import Module

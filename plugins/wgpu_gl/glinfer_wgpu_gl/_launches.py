@@ -1,0 +1,48 @@
+"""Builds each step's launch. Networks repeat their layers, and equal steps share one."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from glinfer import ir
+from glinfer.backend import Device, Step
+from glinfer.ir import Expr, Primitive, Tensor
+from glinfer_wgpu_gl._shader import Launch
+
+
+def build_launches(steps: Sequence[Step], device: Device) -> list[Launch]:
+    built: dict[Hashable, tuple[Launch, list[Tensor]]] = {}
+    launches = []
+    for step in steps:
+        key, tensors = _structure(step)
+        if key not in built:
+            built[key] = step.build(device), tensors
+        launch, originals = built[key]
+        own = dict(zip(originals, tensors, strict=True))
+        launches.append(dataclasses.replace(launch, reads={own[x]: access for x, access in launch.reads.items()}))
+    return launches
+
+
+def _structure(step: Step) -> tuple[Hashable, list[Tensor]]:
+    """All of a step but which tensors it has, and those tensors in order."""
+    tensors: dict[Tensor, int] = {}
+
+    def describe(value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return tensors.setdefault(value, len(tensors)), repr(value.shape), value.dtype, repr(value.bounds)
+        if isinstance(value, Expr):
+            order = ir.post_order([value], lambda node: node.args if node.reads else ())
+            numbers = {node: n for n, node in enumerate(order)}
+            return tuple(
+                (n.op, n.dtype, describe(n.value), *map(numbers.get, n.args)) if n.reads else n.serial for n in order
+            )
+        if isinstance(value, Primitive):
+            return type(value), *(describe(getattr(value, field.name)) for field in dataclasses.fields(value))
+        if isinstance(value, tuple):
+            return tuple(map(describe, value))
+        if isinstance(value, ir.Sym):
+            return value.key
+        return (type(value), value) if isinstance(value, Hashable) else id(value)
+
+    parts = step.primitive, tuple(step.operands.items()), step.epilogue, step.output
+    return (id(step.kernel), describe(parts)), list(tensors)
