@@ -13,6 +13,7 @@ from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Input, Shape, Size, Tensor
 from glinfer_webgl_compat._compile.description import Alarm, Description, Draw, Format, Texture, Transfer
 from glinfer_webgl_compat._compile.es100 import Es100Shader
+from glinfer_webgl_compat._compile.products import QuadProduct
 from glinfer_webgl_compat._compile.settings import Capabilities
 from glinfer_webgl_compat._compile.shader import Placed, Shader, vertex_source
 from glinfer_webgl_compat._compile.storage import Storage, StoragePolicy
@@ -29,6 +30,8 @@ class Assembly:
         self.capabilities, self.policy = capabilities, policy
         self.memory: dict[Tensor, Placed] = {}
         self.outputs = {output.tensor for output in schedule.outputs}
+        products = [step.primitive for step in schedule.steps if isinstance(step.primitive, QuadProduct)]
+        self.image_widths = [product.space[-1] for product in products if product.space]
         self.draws: list[Draw] = []
         self._textures: list[Texture] = []
         self._families: list[Hashable] = []
@@ -51,6 +54,13 @@ class Assembly:
         textures = tuple(self.scratch(storage.format, storage.width, rows) for rows in storage.parts)
         self.memory[storage.tensor] = Placed(storage, textures)
         return self.memory[storage.tensor]
+
+    def place_bands(self, tensor: Tensor, storage: Storage, bands: int) -> Placed:
+        """Textures for one draw to write at once, which WebGL requires to be of one size."""
+        family = (storage.width, ir.size_key(storage.height)) if bands > 1 else None
+        textures = tuple(self.scratch(storage.format, storage.width, storage.height, family) for _ in range(bands))
+        self.memory[tensor] = Placed(storage, textures, bands)
+        return self.memory[tensor]
 
     def alarm(self, storage: Storage) -> Placed:
         """Textures in which a draw raises the alarm. The draws of one layout share them."""

@@ -1,20 +1,9 @@
-"""Shaders that only move texels. Their sizes are uniforms, so each is compiled once."""
+"""The shader that moves a kept tensor. Its sizes are uniforms, so it is compiled once."""
 
 import functools
 
 from glinfer_webgl_compat._compile.assembly import new_shader
 from glinfer_webgl_compat._compile.description import Format
-
-
-@functools.cache
-def shifted_copy(glsl: int, format: Format) -> str:
-    """Copies `texture0`, so that its first row lands on row `size0`."""
-    shader, is_integer = new_shader(glsl, {}), format.endswith("ui")
-    with shader.block("void main()"):
-        shader.declare_position()
-        texel = shader.fetch(shader.sampler(0, is_integer), "x", f"y - {shader.uniform(0)}")
-        shader.write([texel], "uvec4" if is_integer else "vec4")
-    return shader.source(["copy"])
 
 
 @functools.cache

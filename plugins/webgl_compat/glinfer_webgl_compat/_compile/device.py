@@ -10,7 +10,7 @@ from glinfer.ir import Constant, Expr, Primitive, Tensor
 from glinfer_webgl_compat._compile import es100
 from glinfer_webgl_compat._compile.assembly import Assembly
 from glinfer_webgl_compat._compile.description import EXACT_IN_FLOAT, Description, Transfer
-from glinfer_webgl_compat._compile.generic import emit_elements
+from glinfer_webgl_compat._compile.generic import emit_copy, merge_bands
 from glinfer_webgl_compat._compile.settings import Capabilities, Options
 from glinfer_webgl_compat._compile.storage import StoragePolicy
 
@@ -55,10 +55,11 @@ class FragmentDevice(Device):
     def _readable(self, output: Output, assembly: Assembly) -> Transfer:
         """The output's own texture if the host can read that, and else a copy."""
         tensor = output.tensor
+        merge_bands(assembly, [tensor], None)
         storage = assembly.memory[tensor].storage
         if isinstance(tensor.source, Constant) or storage.encoding == "float16" or not storage.is_dense:
             copy = self.policy.of_transfer(Tensor(tensor.shape, tensor.dtype, Primitive()))
-            emit_elements(assembly, None, copy, lambda _, indices: [output.tensor[index] for index in indices], 1)
+            emit_copy(assembly, None, tensor, copy, "Output", 1)
             tensor = copy.tensor
         return assembly.transfer("", tensor, output.shape, output.dtype)
 

@@ -7,7 +7,7 @@ from glinfer import ir
 from glinfer import tensor as T
 from glinfer.backend import Step
 from glinfer.codegen import loop_iterations
-from glinfer.ir import Expr, Map, Reduce, Size, Tensor
+from glinfer.ir import Expr, Map, Primitive, Reduce, Size, Tensor
 from glinfer_webgl_compat._compile.assembly import Assembly
 from glinfer_webgl_compat._compile.shader import LONGEST_LOOP, Placed, Shader
 from glinfer_webgl_compat._compile.storage import Storage
@@ -23,16 +23,18 @@ _MAX_UNROLLED_NODES = 40
 
 def emit_map(step: Step, assembly: Assembly) -> None:
     source: Map = step.primitive
+    merge_bands(assembly, step.inputs, step)
 
     def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
         return [step.result(index, ir.substitute(source.body, source.axes, index)) for index in indices]
 
     storage = assembly.policy.of_result(step.output, exact=step.output in assembly.outputs)
-    emit_elements(assembly, step, storage, compute, len(step.inputs))
+    emit_elements(assembly, step, storage, compute, "Map", len(step.inputs))
 
 
 def emit_reduce(step: Step, assembly: Assembly) -> None:
     source: Reduce = step.primitive
+    merge_bands(assembly, step.inputs, step)
     dtype = source.body.dtype
     unrolled = _unrolled_axis(source, assembly)
     counters = [(f"r{axis}", n // 4 if axis == unrolled else n) for axis, n in enumerate(source.extents)]
@@ -56,12 +58,28 @@ def emit_reduce(step: Step, assembly: Assembly) -> None:
         return [step.result(index, total) for index, total in zip(indices, totals, strict=True)]
 
     storage = assembly.policy.of_result(step.output, exact=True)
-    emit_elements(assembly, step, storage, compute, ir.product(source.extents) * len(step.inputs))
+    emit_elements(assembly, step, storage, compute, "Reduce", ir.product(source.extents) * len(step.inputs))
 
 
-def emit_elements(assembly: Assembly, step: Step | None, storage: Storage, compute: Compute, cost: Size) -> None:
+def merge_bands(assembly: Assembly, tensors: Sequence[Tensor], step: Step | None) -> None:
+    """Gather each tensor that lies in bands into one texture, for a step that needs it so."""
+    for tensor in tensors:
+        if (bands := assembly.memory[tensor].bands) > 1:
+            whole = Tensor(tensor.shape, tensor.dtype, Primitive())
+            storage = assembly.policy.of_product(whole, exact=tensor in assembly.outputs)
+            emit_copy(assembly, step, tensor, storage, "Merge", bands)
+            assembly.memory[tensor] = assembly.memory[whole]
+
+
+def emit_copy(assembly: Assembly, step: Step | None, tensor: Tensor, storage: Storage, name: str, cost: int) -> None:
+    emit_elements(assembly, step, storage, lambda _, indices: [tensor[index] for index in indices], name, cost)
+
+
+def emit_elements(
+    assembly: Assembly, step: Step | None, storage: Storage, compute: Compute, name: str, cost: Size
+) -> None:
     """The draws that fill a tensor, and if its integers may be inexact, those that raise the alarm."""
-    title = f"{type(step.primitive).__name__ if step else 'Output'} to {storage.kind.name} {storage.encoding}"
+    title = f"{name} to {storage.kind.name} {storage.encoding}"
 
     def fill(placed: Placed, raises_alarm: bool) -> bool:
         at_risk = False
@@ -81,12 +99,17 @@ def _print_part(shader: Shader, storage: Storage, part: int, compute: Compute) -
         shader.declare_position()
         if len(storage.parts) > 1:
             shader.line(f"y += {shader.uniform(part * storage.width)};")
-        x, y = ir.variable("x", storage.width), ir.variable("y", storage.height)
-        extents = storage.texel_shape
-        first = next((axis for axis, n in enumerate(extents) if not ir.same_size(n, 1)), 0)
-        position = (ir.as_index(0),) * first + ir.unflatten(y * storage.width + x, extents[first:])
-        texel = [shader.named(f"t{axis}", i, n) for axis, (i, n) in enumerate(zip(position, extents, strict=True))]
+        texel = texel_index(shader, storage, [f"t{axis}" for axis in range(len(storage.shape))])
         shader.store(storage, compute(shader, storage.elements(texel)))
+
+
+def texel_index(shader: Shader, storage: Storage, names: Sequence[str]) -> list[Expr]:
+    """Put in variables the index of the texel at x and y."""
+    x, y = ir.variable("x", storage.width), ir.variable("y", storage.height)
+    extents = storage.texel_shape
+    first = next((axis for axis, n in enumerate(extents) if not ir.same_size(n, 1)), 0)
+    index = (ir.as_index(0),) * first + ir.unflatten(y * storage.width + x, extents[first:])
+    return list(map(shader.named, names, index, extents))
 
 
 def _unrolled_axis(source: Reduce, assembly: Assembly) -> int | None:

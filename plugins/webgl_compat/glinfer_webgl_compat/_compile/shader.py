@@ -4,8 +4,9 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from glinfer import dtypes, ir
+from glinfer import ir
 from glinfer.codegen import Printer, comment_text
 from glinfer.ir import Expr, Size, Sym, Tensor
 from glinfer_webgl_compat._compile import stand_ins
@@ -18,10 +19,21 @@ LONGEST_LOOP = 8192
 
 @dataclass(frozen=True)
 class Placed:
-    """A tensor in memory: its storage, and the texture of each part."""
+    """A tensor in memory: its storage, and the texture of each part.
+
+    A matrix may instead be dealt out row by row over several `bands`, each a texture that lies as `storage` says.
+    """
 
     storage: Storage
     textures: tuple[int, ...]
+    bands: int = 1
+
+
+class _Address(NamedTuple):
+    x: Expr
+    y: Expr
+    band: Expr
+    lane: Expr
 
 
 class Shader(Printer):
@@ -37,8 +49,10 @@ class Shader(Printer):
         self.sizes: list[Size] = []
         #: Whether some integer may leave the range in which this dialect is exact.
         self.may_be_inexact = False
+        #: The tensors of which some load fetches every band, since its own is not known before the draw.
+        self.bands_mixed: set[Tensor] = set()
         self._memory = memory
-        self._addresses: dict[Expr, tuple[Expr, Expr, Expr]] = {}
+        self._addresses: dict[Expr, _Address] = {}
         self._outputs = ["vec4"]
 
     def symbol(self, size: Sym) -> str:
@@ -81,8 +95,8 @@ class Shader(Printer):
         """Four floats as a vector. If they are one texel, in order, that is the texel itself."""
         if all(lane.op == "load" and self.storage(lane).encoding.startswith("float") for lane in lanes):
             places = [(lane.value, *self._address(lane)) for lane in lanes]
-            in_order = [ir.fixed_value(place[3]) for place in places]
-            one_texel = all(a is b for place in places for a, b in zip(place[:3], places[0][:3], strict=True))
+            in_order = [ir.fixed_value(place[-1]) for place in places]
+            one_texel = all(a is b for place in places for a, b in zip(place[:-1], places[0][:-1], strict=True))
             if one_texel and all(isinstance(lane, int) and lane == n for n, lane in enumerate(in_order)):
                 return self._texel(lanes[0])
         return self.let("vec4", f"vec4({', '.join(map(self.value, lanes))})")
@@ -91,7 +105,7 @@ class Shader(Printer):
         return self._memory[load.value].storage
 
     def load(self, node: Expr) -> str:
-        storage, texel, lane = self.storage(node), self._texel(node), self._address(node)[2]
+        storage, texel, lane = self.storage(node), self._texel(node), self._address(node).lane
         kind = self.type_name(node.dtype)
         if storage.encoding == "uint64":
             return f"{texel}.xy"
@@ -156,24 +170,33 @@ class Shader(Printer):
     def texel_number(self, storage: Storage, wanted: Expr) -> Expr:
         return wanted
 
-    def _address(self, load: Expr) -> tuple[Expr, Expr, Expr]:
+    def _address(self, load: Expr) -> _Address:
         if load not in self._addresses:
-            storage = self.storage(load)
-            texel, lane = storage.locate(load.args)
-            y, x = ir.divide(self.texel_number(storage, texel), storage.width)
-            self._addresses[load] = x, y, lane
+            placed, index, band = self._memory[load.value], load.args, ir.as_index(0)
+            if placed.bands > 1:
+                row, band = ir.divide(index[0], placed.bands)
+                index = (row, index[1])
+            texel, lane = placed.storage.locate(index)
+            y, x = ir.divide(self.texel_number(placed.storage, texel), placed.storage.width)
+            self._addresses[load] = _Address(x, y, band, lane)
         return self._addresses[load]
 
     def _texel(self, load: Expr) -> str:
-        storage, (x, y, _) = self.storage(load), self._address(load)
-        is_integer = storage.encoding in ("uint32", "uint64")
-        kind = "uvec4" if is_integer else "vec4"
-        texel, start = "", 0
-        for texture in self._memory[load.value].textures:
-            sampler = self.sampler(texture, is_integer)
-            fetched = self.let(kind, self.fetch(sampler, self.value(x), self.value(y - start)))
-            texel = self.let(kind, self.select(self.value(y < start), texel, fetched)) if texel else fetched
-            start += storage.width
+        placed, (x, y, band, _) = self._memory[load.value], self._address(load)
+        is_integer = placed.storage.encoding in ("uint32", "uint64")
+        kind, side = "uvec4" if is_integer else "vec4", placed.storage.width
+        # Each texture that may hold the texel, the row in it, and when the texel is in an earlier one.
+        if placed.bands == 1:
+            choices = [(texture, y - n * side, y < n * side) for n, texture in enumerate(placed.textures)]
+        else:
+            choices = [(texture, y, band < n) for n, texture in enumerate(placed.textures)]
+            choices = choices[ir.lower_bound(band.low) : ir.upper_bound(band.high) + 1]
+            if len(choices) > 1:
+                self.bands_mixed.add(load.value)
+        texel = ""
+        for texture, row, is_earlier in choices:
+            fetched = self.let(kind, self.fetch(self.sampler(texture, is_integer), self.value(x), self.value(row)))
+            texel = self.let(kind, self.select(self.value(is_earlier), texel, fetched)) if texel else fetched
         return texel
 
     def _hoist(self, roots: Sequence[Expr], changing: set[str]) -> None:
@@ -202,8 +225,3 @@ def vertex_source(glsl: int) -> str:
         f"{words.varying_vertex} vec2 place;\n\n"
         "void main() {\n    place = corner;\n    gl_Position = vec4(corner, 0.0, 1.0);\n}\n"
     )
-
-
-def float_lanes(name: str) -> list[Expr]:
-    """The lanes of a vec4 variable."""
-    return [ir.placeholder(f"{name}.{lane}", dtypes.FLOAT32) for lane in "xyzw"]

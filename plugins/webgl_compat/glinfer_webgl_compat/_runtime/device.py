@@ -33,6 +33,9 @@ class GLDevice(FragmentDevice):
     def call(self, function: Callable[[], _Result]) -> _Result:
         return self._context.call(function)
 
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | self._context.driver.live_objects()
+
     def memory(self) -> tuple[int, int]:
         return self._memory.held, self._memory.peak
 

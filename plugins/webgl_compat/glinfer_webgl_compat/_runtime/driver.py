@@ -61,7 +61,7 @@ class Driver:
 
     def __init__(self, native: NativeContext, glsl: int) -> None:
         self.native, self.glsl = native, glsl
-        self.gl = gl = GL.Functions(native.address_of, {})
+        self.gl = gl = GL.Functions(native.address_of)
         self.renderer, self.version = (
             gl.GetString(name).decode(errors="replace") for name in (GL.RENDERER, GL.VERSION)
         )
@@ -120,6 +120,11 @@ class Driver:
 
     def delete_texture(self, texture: GLTexture) -> None:
         self.gl.delete("Textures", texture.name)
+
+    def live_objects(self) -> dict[str, int]:
+        """How many objects all the sessions of this context hold."""
+        textures, framebuffers = self.gl.live["Textures"], self.gl.live["Framebuffers"]
+        return {"live_textures": textures, "live_framebuffers": framebuffers, "live_programs": len(self._programs)}
 
     def upload(self, texture: GLTexture, texels: Array) -> None:
         _, layout, kind = self._format(texture.format)

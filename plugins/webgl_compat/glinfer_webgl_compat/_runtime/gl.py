@@ -6,6 +6,7 @@ checking for the whole process, which the application may be using too.
 
 import ctypes
 import sys
+from collections import Counter
 from collections.abc import Callable
 from ctypes import c_char_p, c_float, c_int, c_ssize_t, c_uint, c_void_p
 from typing import Any
@@ -135,8 +136,14 @@ def address_in(library: Any, name: str) -> int | None:
 class Functions:
     """`gl.Flush()` is glFlush. Each is looked up at its first use."""
 
-    def __init__(self, address_of: Callable[[str], int | None], suffixes: dict[str, str]) -> None:
-        self._address_of, self.suffixes = address_of, suffixes
+    def __init__(
+        self,
+        address_of: Callable[[str], int | None],
+    ) -> None:
+        self._address_of = address_of
+        #: For a call that this context has only through an extension, the ending of its name there.
+        self.suffixes: dict[str, str] = {}
+        self.live: Counter[str] = Counter()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _SIGNATURES:
@@ -157,7 +164,9 @@ class Functions:
         """A new name among "Textures", "Buffers" and so on."""
         name = c_uint()
         getattr(self, f"Gen{kind}")(1, ctypes.byref(name))
+        self.live[kind] += 1
         return name.value
 
     def delete(self, kind: str, name: int) -> None:
         getattr(self, f"Delete{kind}")(1, ctypes.byref(c_uint(name)))
+        self.live[kind] -= 1
