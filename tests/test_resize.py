@@ -57,14 +57,14 @@ def test_old_opsets(mode):
     check("numpy", body, feeds, {"none": np.float32([]), "sizes": np.int64([1, 2, 15, 4])}, opset=11)
 
 
-@pytest.mark.parametrize(("length", "new_length"), [(41, 47 * 41), (3001, 4999), (50021, 70001)])
-def test_the_nearest_pixel_is_exact(backend, length, new_length):
-    body = 'y = Resize<nearest_mode="floor", coordinate_transformation_mode="asymmetric">(x, "", "", sizes)'
-    feeds = {"x": np.arange(length, dtype=np.float32)}
-    with glinfer.InferenceSession(
-        make_model(body, feeds, {"sizes": np.int64([new_length])}), backend=backend
-    ) as session:
-        np.testing.assert_array_equal(session.run(None, feeds)[0], np.arange(new_length) * length // new_length)
+def test_the_nearest_pixel_is_exact_on_long_axes(backend):
+    body = 'y = Resize<nearest_mode="floor">(x, "", "", sizes)'
+    model = make_model(body, {"x": ("float32", ["length"]), "sizes": ("int64", [1])})
+    with glinfer.InferenceSession(model, backend=backend, host_fallback=False) as session:
+        for length, new_length in [(50021, 70001), (60013, 41011), (41, 41 * 47)]:
+            got = session.run(None, {"x": np.arange(length, dtype=np.float32), "sizes": np.int64([new_length])})
+            want = ((2 * np.arange(new_length) + 1) * length - new_length) // (2 * new_length)
+            np.testing.assert_array_equal(got[0], want.clip(0))
 
 
 def test_integers_are_rounded_and_saturated():

@@ -13,10 +13,14 @@ from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.interpolation import split_coordinate
 from glinfer.dtypes import DType
-from glinfer.errors import ModelError
-from glinfer.ir import as_expr, as_index
+from glinfer.errors import ModelError, UnsupportedError
+from glinfer.ir import as_expr, as_index, hint, upper_bound
 from glinfer.ir.sizes import exact_quotient, known_factor
 from glinfer.tensor import Expr, Size
+
+#: Integers below this are exact even where a shader holds them in floats.
+_EXACT_EVERYWHERE = 2**24
+_RADIX = 16
 
 
 class Ratio(NamedTuple):
@@ -85,11 +89,17 @@ class Axis:
         raise ModelError(f"{self.transformation!r} is not a coordinate_transformation_mode")
 
     def _divide(self, i: Expr, step: Size, start: Size, divisor: Size) -> tuple[Expr, Expr]:
-        if self.new_length * step + abs(start) + divisor < 2**31:
-            numerator = i * step + start
-        else:
-            numerator = T.cast(i, dtypes.INT64) * step + start
-        return as_index(numerator // divisor), as_index(numerator % divisor)
+        """The quotient and the remainder of (i * step + start) / divisor."""
+        if self.new_length * step + abs(start) + divisor < _EXACT_EVERYWHERE:
+            return (i * step + start) // divisor, (i * step + start) % divisor
+        if divisor >= _EXACT_EVERYWHERE:
+            raise UnsupportedError(f"source positions along an axis of {hint(self.new_length)} need over 32 bits")
+        # Each digit of i brings its own quotient and remainder, so the large product is never formed.
+        whole, rest, place = as_index(start // divisor), as_index(start % divisor), 1
+        while place < upper_bound(self.new_length):
+            digit, worth = i // place % _RADIX, place * step
+            whole, rest, place = whole + digit * (worth // divisor), rest + digit * (worth % divisor), place * _RADIX
+        return whole + rest // divisor, rest % divisor
 
     def locate(self, i: Expr, dtype: DType) -> tuple[Expr, Expr]:
         """The element at or below the source of position i, and how far past it the source lies."""
