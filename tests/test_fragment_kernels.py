@@ -29,7 +29,7 @@ def test_a_fragment_feeds_several_render_targets_and_applies_the_epilogue(fragme
     plan = plan_of(fragment_backend, body, {"x": noise(1, 16, 29, 31)}, weights, limits={"render_targets": targets})
     (product,) = [draw for draw in plan.draws if "Product" in draw.source]
     assert min(targets, 2) <= len(product.targets) <= targets
-    assert plan.draws[-1].step is product.step and "Relu 'r'" in product.step.origin
+    assert [draw.step for draw in plan.draws if draw.step][-1] is product.step and "Relu 'r'" in product.step.origin
 
 
 @pytest.mark.parametrize("pack", [False, True])
