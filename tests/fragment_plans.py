@@ -47,3 +47,10 @@ def network_session(backend, **options):
 
 def target_formats(plan):
     return {plan.textures[target].format for draw in plan.draws for target in draw.targets}
+
+
+def skip_without_float_targets(backend):
+    """A texel of RGBA8 holds one float, so a true ES 2.0 context has no packed results and no tuned kernel."""
+    with network_session(backend) as session:
+        if not session._context.device.capabilities.float_targets:
+            pytest.skip(f"{backend} cannot render to float32 here")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from fragment_plans import network_plan, on_one_backend, plan_of, watched
+from fragment_plans import network_plan, on_one_backend, plan_of, skip_without_float_targets, watched
 from helpers import assert_close, make_model, noise, onnxruntime_run
 
 import glinfer
@@ -24,6 +24,7 @@ def test_convolutions_of_every_shape(fragment_backend):
 
 @pytest.mark.parametrize("targets", [1, 3, 8])
 def test_a_fragment_feeds_several_render_targets_and_applies_the_epilogue(fragment_backend, targets):
+    skip_without_float_targets(fragment_backend)
     body = "c = Conv<pads=[1,1,1,1]>(x, w, b) r = Relu(c) y = Transpose<perm=[0,2,3,1]>(r)"
     weights = {"w": noise(44, 16, 3, 3), "b": noise(44)}
     plan = plan_of(fragment_backend, body, {"x": noise(1, 16, 29, 31)}, weights, limits={"render_targets": targets})
@@ -36,6 +37,7 @@ def test_a_fragment_feeds_several_render_targets_and_applies_the_epilogue(fragme
 def test_matmul_broadcasts_packed_and_unpacked(fragment_backend, pack):
     feeds = {"a": noise(2, 1, 5, 7), "b": noise(3, 7, 6), "v": noise(7)}
     plan = plan_of(fragment_backend, "y1 = MatMul(a, b) y2 = MatMul(v, b)", feeds, pack=pack)
+    skip_without_float_targets(fragment_backend)
     assert any("Product" in draw.source for draw in plan.draws) == pack
 
 
@@ -56,6 +58,8 @@ def test_a_texture_wider_than_half_floats_count(fragment_backend):
 
 @pytest.mark.parametrize("pack", [None, False])
 def test_a_network_is_split_over_small_textures(fragment_backend, pack):
+    if pack is None:
+        skip_without_float_targets(fragment_backend)
     plan = network_plan(
         fragment_backend, pack=pack, limits={"max_texture_size": 32 if pack is False else 16, "samplers": 8}
     )

@@ -8,7 +8,16 @@ import sys
 import numpy as np
 import pytest
 from conftest import require
-from fragment_plans import IMAGE, network_plan, network_session, on_one_backend, plan_of, target_formats, watched
+from fragment_plans import (
+    IMAGE,
+    network_plan,
+    network_session,
+    on_one_backend,
+    plan_of,
+    skip_without_float_targets,
+    target_formats,
+    watched,
+)
 from helpers import make_model, noise
 
 import glinfer
@@ -88,6 +97,8 @@ def test_narrow_weights_stay_narrow(fragment_backend):
 
 
 def test_pack(fragment_backend):
+    skip_without_float_targets(fragment_backend)
+
     def sources(pack):
         return "".join(draw.source for draw in network_plan(fragment_backend, pack=pack).draws)
 
@@ -101,6 +112,7 @@ def test_pack(fragment_backend):
 @pytest.mark.parametrize("kind", ["unpacked", "unpacked_reversed", "packed", "packed_last_dimension"])
 @pytest.mark.parametrize("strategy", ["prefer_logical", "keep_original_size"])
 def test_results_lie_in_the_layout_that_was_asked_for(fragment_backend, kind, strategy):
+    skip_without_float_targets(fragment_backend)
     feeds, table = {"x": noise(3, 5, 7)}, {"k": noise(5, 7)}
     plan = plan_of(fragment_backend, "y = Add(x, k)", feeds, table, layout=kind, layout_strategy=strategy)
     layout = texture_layout((3, 5, 2) if kind == "packed_last_dimension" else (3, 5, 7), kind, 4096, strategy)
@@ -109,6 +121,8 @@ def test_results_lie_in_the_layout_that_was_asked_for(fragment_backend, kind, st
 
 @on_one_backend
 def test_a_network_runs_in_a_plugins_layout(fragment_backend):
+    skip_without_float_targets(fragment_backend)
+
     class Plugin:
         @glinfer.hookimpl
         def glinfer_layouts(self):
@@ -121,6 +135,8 @@ def test_a_network_runs_in_a_plugins_layout(fragment_backend):
 
 @on_one_backend
 def test_matmul_max_batch_size(fragment_backend):
+    skip_without_float_targets(fragment_backend)
+
     def products(most):
         feeds = {"a": noise(5, 3, 4), "b": noise(5, 4, 4)}
         plan = plan_of(fragment_backend, "y = MatMul(a, b)", feeds, matmul_max_batch_size=most)
