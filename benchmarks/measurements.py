@@ -1,6 +1,8 @@
 """What is measured. Each function runs in a process of its own, and returns plain data."""
 
+import importlib.metadata
 import math
+import os
 import statistics
 import time
 from pathlib import Path
@@ -14,7 +16,12 @@ PRODUCT_SIDE = 4096
 CACHED_TOKENS, DECODED_TOKENS = 64, 128
 
 
-def median_ms(run, seconds: float = 0.4) -> float:
+def versions() -> dict:
+    packages = ("onnxruntime", "onnxruntime-ep-webgpu", "torch")
+    return {"CPU cores": os.cpu_count(), **{name: importlib.metadata.version(name) for name in packages}}
+
+
+def median_ms(run, seconds: float = 0.3) -> float:
     times, deadline = [], time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
@@ -27,35 +34,27 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     return float(np.linalg.norm(got.astype(float) - want) / np.linalg.norm(want))
 
 
-def warm_runs(names: list[str], cases: list[Case], folder: Path) -> dict:
-    return {name: {str(case): _attempt(_warm_run, name, case, folder) for case in cases} for name in names}
+_prepared: list[engines.Run] = []
 
 
-def _attempt(function, *arguments) -> dict:
-    try:
-        return function(*arguments)
-    except Exception as error:  # a peer that cannot run a case is reported, and the rest goes on
-        return {"failed": " ".join(f"{type(error).__name__}: {error}".split())[:300]}
-
-
-def _warm_run(engine: str, case: Case, folder: Path) -> dict:
-    start = time.perf_counter()
-    run = engines.ENGINES[engine](case, folder)
-    first = run()
-    result = {"first_s": time.perf_counter() - start}
+def prepare(engine: str, case: Case, folder: Path) -> dict:
+    """Open a case and run it once, for `warm_run` to time later in this process."""
+    _prepared.append(engines.ENGINES[engine](case, folder))
+    first = _prepared[-1]()
     if engine == "cpu":
         np.save(folder / f"{case}.npy", first)
-    else:
-        median_ms(run, 0.15)  # the card's clocks rise
-    result["ms"] = median_ms(run)
-    if engine != "cpu":
-        result["error"] = relative_error(run(), np.load(folder / f"{case}.npy"))
-        if not result["error"] <= TOLERANCE and "float16" not in engine:
-            return {"failed": f"its relative error is {result['error']:.1e}"}
-    if hasattr(run, "session"):
-        result |= _resources(run)
-        run.session.close()
-    return result
+    return {}
+
+
+def warm_run(engine: str, case: Case, folder: Path) -> dict:
+    run = _prepared[-1]
+    if engine == "cpu":
+        return {"ms": median_ms(run, 0.2)}
+    median_ms(run, 0.15)  # the card's clocks rise
+    result = {"ms": median_ms(run), "error": relative_error(run(), np.load(folder / f"{case}.npy"))}
+    if not result["error"] <= TOLERANCE and "float16" not in engine:
+        return {"failed": f"its relative error is {result['error']:.1e}"}
+    return result | (_resources(run) if hasattr(run, "session") else {})
 
 
 def _resources(run) -> dict:
