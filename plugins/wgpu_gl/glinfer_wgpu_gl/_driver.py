@@ -113,6 +113,11 @@ class Driver(ABC):
         else:
             self._worker.post(function)
 
+    def trim(self) -> None:
+        """Let go of what is only kept for speed, once a session has closed. Nothing stays on a caller's own device."""
+        if self._worker is None:
+            self._programs.clear()
+
     def check_alive(self) -> None:
         if self.lost:
             raise DeviceLostError(f"{self.info.name} was lost, and this session with it: open a new session")

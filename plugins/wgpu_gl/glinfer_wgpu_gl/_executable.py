@@ -1,7 +1,8 @@
 """A schedule, compiled and bound. A warm run uploads, replays one list of dispatches, and reads back."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +54,8 @@ class ComputeExecutable(Executable):
         self._slots = {tensor: slot for slot, group in enumerate(self._groups) for tensor in group}
         self._barriers = self._place_barriers()
         self._weights: dict[Tensor, Resource] = {}
-        self._programs = self._compile_and_upload()
+        with self._blaming_the_largest():
+            self._programs = self._compile_and_upload()
         evaluator = schedule.guards.evaluator
         self._counts = [[(formats[x], x.size) for x in _largest(group, formats)] for group in self._groups]
         self._sizes_at = evaluator(size for group in self._counts for _, size in group)
@@ -104,6 +106,17 @@ class ComputeExecutable(Executable):
 
     def close(self) -> None:
         self._weights, self._programs, self._bound, self._uniforms, self._replay = {}, [], {}, None, None
+
+    @contextlib.contextmanager
+    def _blaming_the_largest(self) -> Iterator[None]:
+        """No one node is at fault for a lack of memory, so name the one that needs the most."""
+        try:
+            yield
+        except BackendError as error:
+            if self._schedule.steps and type(error) is BackendError and not isinstance(error.__cause__, CompileError):
+                step = max(self._schedule.steps, key=lambda s: sum(ir.hint(x.size) for x in (s.output, *s.inputs)))
+                error.args = (f"{error}; {_name(step)} needs the most",)
+            raise
 
     def _check_limits(self) -> None:
         for step, module in zip(self._schedule.steps, self._modules, strict=True):
@@ -167,7 +180,8 @@ class ComputeExecutable(Executable):
             return old
         self._replay = None
         counts = iter(self._sizes_at(*symbols))
-        self._memory.reserve([max(form.nbytes(next(counts)) for form, _ in group) for group in self._counts])
+        with self._blaming_the_largest():
+            self._memory.reserve([max(form.nbytes(next(counts)) for form, _ in group) for group in self._counts])
         if old is None or old.generation != self._memory.generation:
             self._bound.clear()
         dispatches, owners = self._dispatches(symbols)

@@ -2,8 +2,11 @@
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +16,35 @@ from glinfer_wgpu_gl._driver import ALIGNMENT, Transfer
 _CHUNK_BYTES = 1 << 20
 
 
+class _Threads(Executor):
+    """Daemon threads. The standard pool refuses work once the main thread has ended, though others may still run."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        for _ in range(min(8, os.cpu_count() or 1)):
+            threading.Thread(target=self._serve, name="glinfer copy", daemon=True).start()
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._jobs.put((future, functools.partial(function, *arguments, **keywords)))
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            _settle(*self._jobs.get())
+
+
+def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
 @functools.cache
-def threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "glinfer copy")
+def threads() -> Executor:
+    return _Threads()
 
 
 def transfer_bytes(transfer: Transfer) -> int:

@@ -23,6 +23,7 @@ TEXTURE_2D, RGBA, FLOAT = 0x0DE1, 0x1908, 0x1406
 
 _TYPES: dict[str, Any] = {
     "v": None,
+    "b": ctypes.c_bool,
     "u": c_uint,
     "i": c_int,
     "s": c_ssize_t,
@@ -43,7 +44,7 @@ _SIGNATURES = {
     "GetString": "tu", "GetTexImage": "vuiuup", "LinkProgram": "vu", "MapBufferRange": "pussu",
     "MaxShaderCompilerThreadsARB": "vu", "MemoryBarrier": "vu", "PixelStorei": "vui", "ProgramBinary": "vuupi",
     "ProgramParameteri": "vuui", "QueryCounter": "vuu", "ShaderSource": "vuipp", "TexSubImage2D": "vuiiiiiuup",
-    "UseProgram": "vu",
+    "UseProgram": "vu", "IsSync": "bp",
 }  # fmt: skip
 #: The calls that may wait. The others keep the interpreter's lock, since giving it up costs more than they do.
 _WAITING = ("ClientWaitSync", "GetProgramiv", "BufferSubData", "GetBufferSubData", "LinkProgram", "GetQueryObjectui64v")

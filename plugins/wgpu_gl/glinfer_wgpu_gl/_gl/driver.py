@@ -74,6 +74,10 @@ class GlDriver(Driver):
             cause = "ran out of memory" if error == api.OUT_OF_MEMORY else f"gave the OpenGL error {error:#x}"
             raise BackendError(f"{self.info.name} {cause} while {doing}")
 
+    def trim(self) -> None:
+        super().trim()
+        self._staging.clear()
+
     def source(self, module: Module) -> str:
         return _dialects.glsl(module)
 
@@ -100,6 +104,7 @@ class GlDriver(Driver):
     def write(self, buffer: Resource, data: Array) -> None:
         self.gl.BindBuffer(api.COPY_WRITE_BUFFER, buffer.handle)
         self.gl.BufferSubData(api.COPY_WRITE_BUFFER, 0, data.nbytes, data.ctypes.data)
+        self.check(f"uploading {data.nbytes} bytes")
 
     def bind(self, program: Resource, uniforms: Range, storage: Sequence[Range]) -> Any:
         gl = self.gl

@@ -92,6 +92,10 @@ class WgpuDriver(Driver):
             cause = "ran out of memory" if isinstance(error, wgpu.GPUOutOfMemoryError) else "failed"
             raise BackendError(f"{self.info.name} {cause} while {doing}: {message}") from error
 
+    def trim(self) -> None:
+        super().trim()
+        self._staging.clear()
+
     def source(self, module: Module) -> str:
         return _dialects.wgsl(module)
 
@@ -111,7 +115,13 @@ class WgpuDriver(Driver):
             pipeline_layout = self.device.create_pipeline_layout(bind_group_layouts=[layout])
             return self.device.create_compute_pipeline(layout=pipeline_layout, compute=stage), layout
         except wgpu.GPUError as error:
+            self._probe()
             raise CompileError(source, str(error)) from error
+
+    def _probe(self) -> None:
+        """Raise if the device is lost. Its buffers are then destroyed, and wgpu aborts on a mapped one that is."""
+        self.lost |= not self._mapper.device_works()
+        self.check_alive()
 
     def allocate(
         self, nbytes: int, usage: int = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
@@ -142,6 +152,7 @@ class WgpuDriver(Driver):
             raise
 
     def _submit(self, job: Job) -> None:
+        self._probe()
         encoder = self.device.create_command_encoder()
         upload = self._stage_uploads(job.uploads, encoder) if job.uploads else None
         _copy(encoder, job.copies_in)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import wgpu
 from wgpu.backends.wgpu_native import _api
 
 from glinfer.dtypes import Array
@@ -44,13 +45,24 @@ class Mapper:
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._outcomes: list[int] = []
+        outcomes: list[int] = []  # wgpu keeps the callback alive, so that must not refer to the device
+        self._outcomes = outcomes
+        self._empty_layout = _ffi.new("WGPUBindGroupLayoutDescriptor *")
         self._callback = _ffi.callback(
-            "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", lambda status, *_: self._outcomes.append(status)
+            "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", lambda status, *_: outcomes.append(status)
         )
         self._info = _native.new_struct(
             "WGPUBufferMapCallbackInfo", mode=_lib.WGPUCallbackMode_AllowProcessEvents, callback=self._callback
         )
+
+    def device_works(self) -> bool:
+        """Make the cheapest object that a lost device refuses."""
+        try:
+            layout = _checked.wgpuDeviceCreateBindGroupLayout(self._device._internal, self._empty_layout)
+        except wgpu.GPUError:
+            return False
+        _lib.wgpuBindGroupLayoutRelease(layout)
+        return True
 
     def wait(self, readable: Any, read_bytes: int, writable: Any) -> bool:
         """Wait for all that was submitted, and map the staging buffers that are given. False if the device is gone."""
