@@ -141,7 +141,7 @@ import glinfer
 
 faulthandler.dump_traceback_later(100, exit=True)
 warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about forking with threads
-path, backend = sys.argv[1:]
+path, backend, *others = sys.argv[1:]
 session = glinfer.InferenceSession(path, backend)
 feed = {"x": np.ones((2, 4), np.float32)}
 (first,) = session.run(None, feed)
@@ -158,13 +158,15 @@ def fork(what):
     if os.fork() == 0:
         signal.alarm(60)
         attempt(what, lambda: session)
-        attempt("new", lambda: glinfer.InferenceSession(path, backend))
+        for other in others:  # they may share a driver with the parent's backend
+            attempt("new", lambda: glinfer.InferenceSession(path, other))
         session.close()
         os._exit(0)
     assert os.wait()[1] == 0
 
 
 fork("idle")
+others = [backend]
 
 running, forked = threading.Event(), threading.Event()
 session._context.watcher = lambda *_: (running.set(), forked.wait())
@@ -197,16 +199,27 @@ kept = session.run(None, feed, keep_on_device=["y"])
 running.clear()
 threading.Thread(target=run_until_exit, daemon=True).start()
 running.wait()
+
+
+def outlive_the_main_thread():
+    if sys.version_info[:2] != (3, 12):  # whose first releases cannot start a thread by then
+        threading.main_thread().join()
+    attempt("late", lambda: glinfer.InferenceSession(path, backend))
+
+
+late = threading.Thread(target=outlive_the_main_thread)
+late.start()
 """
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
-def test_forks_ctrl_c_and_exit(backend, tmp_path):
+def test_forks_ctrl_c_and_exit(backend, backends, tmp_path):
     (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
     command = [sys.executable, "-c", LIFE, tmp_path / "model.onnx", backend]
+    command += backends[:1] if backend == "numpy" else backends
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "Traceback" not in done.stderr and "Exception" not in done.stderr, done.stderr
     outcomes = [line.split(" ", 1) for line in done.stdout.splitlines()]
-    assert [what for what, _ in outcomes] == ["idle", "new", "busy", "new", "interrupted"]
+    assert [what for what, _ in outcomes] == ["idle", *["new"] * len(command[5:]), "busy", "new", "interrupted", "late"]
     assert {outcome for _, outcome in outcomes} <= {"works", "says spawn"}
-    assert outcomes[2][1] == "says spawn" and outcomes[4][1] == "works"
+    assert [dict(outcomes)[what] for what in ("busy", "interrupted", "late")] == ["says spawn", "works", "works"]

@@ -227,15 +227,16 @@ class InferenceSession:
             self._loaded = None
             try:
                 with contextlib.suppress(BackendError):  # a device that is lost, or the parent's, has nothing to free
-                    self._context.device.call(self._close_plans)
+                    self._context.device.call(self._free)
             finally:
                 self._runners = {}
                 self._finalizer()
 
-    def _close_plans(self) -> None:
+    def _free(self) -> None:
         for runner in self._runners.values():
             runner.close()
         self._context.close()
+        self._finalizer()  # within the call, since a caller's own context has no thread that could do it later
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """A thread that owns a GL context, so that any thread can use it and the caller's own context is never touched."""
 
+import logging
 import os
 import queue
 import threading
@@ -14,6 +15,7 @@ FORK_ADVICE = (
     'start workers with spawn, as in multiprocessing.get_context("spawn")'
 )
 _serving = threading.local()
+_PATIENCE_SECONDS = 0.5
 
 
 def stop_if_interrupted() -> None:
@@ -25,20 +27,29 @@ def stop_if_interrupted() -> None:
 class Worker:
     """Runs functions in order on one daemon thread."""
 
+    _process: int | None = None
+
     def __init__(self, name: str) -> None:
+        self.refuse_fork()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
+    @staticmethod
+    def refuse_fork() -> None:
+        """Note that this process uses a GPU's driver, or raise if it was forked from one that did.
+
+        Backends share the driver, whose threads do not survive a fork: any backend would hang in the child.
+        """
+        Worker._process = Worker._process or os.getpid()
+        if Worker._process != os.getpid():
+            raise BackendError(FORK_ADVICE)
+
     def call(self, function: Callable[[], _Result]) -> _Result:
         """Run a function on the thread and wait. After Ctrl-C it runs on until it calls `stop_if_interrupted`."""
-        if os.getpid() != self._process:
-            raise BackendError(FORK_ADVICE)
+        self.refuse_fork()
         if threading.get_ident() == self._thread.ident:
             return function()
-        if not self._thread.is_alive():
-            raise BackendError("the device has been shut down")
         done = threading.Lock()
         done.acquire()
         outcome: list[Any] = [None, None]
@@ -55,7 +66,9 @@ class Worker:
 
         try:
             self._jobs.put(job)
-            done.acquire()
+            while not done.acquire(timeout=_PATIENCE_SECONDS if self._thread.is_alive() else 0):
+                if not self._thread.is_alive() and done.locked():
+                    raise BackendError("the device has been shut down")
         except BaseException:
             abandoned.append(True)
             raise
@@ -72,13 +85,15 @@ class Worker:
                 function()
             except BackendError:
                 return  # nothing can be freed on a device that is lost
+            except Exception:
+                logging.getLogger("glinfer").exception("could not free something on the device")
 
         self._jobs.put(job)
 
     def stop(self) -> None:
         """Finish what is queued, and end the thread."""
         self._jobs.put(None)
-        if os.getpid() == self._process and threading.get_ident() != self._thread.ident:
+        if self._thread.is_alive() and threading.get_ident() != self._thread.ident:
             self._thread.join()
 
     def _serve(self) -> None:

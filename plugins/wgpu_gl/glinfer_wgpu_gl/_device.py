@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from glinfer import dtypes, ir
-from glinfer.backend import Device, DeviceTensor, Executable, Schedule
+from glinfer.backend import Device, DeviceTensor, Executable, Schedule, Worker
 from glinfer.dtypes import DType
 from glinfer.ir import Constant, Expr, Map, Reduce, Tensor
 from glinfer_wgpu_gl._driver import ALIGNMENT, Driver, Job, Transfer
@@ -16,6 +16,8 @@ from glinfer_wgpu_gl._memory import BufferTensor, Memory
 from glinfer_wgpu_gl._storage import Format
 
 _Result = TypeVar("_Result")
+#: The index of a device that the caller brought. It differs from those of ours, with which it shares no memory.
+CALLERS_INDEX = -1
 
 
 class ComputeDevice(Device):
@@ -53,6 +55,7 @@ class ComputeDevice(Device):
         return ComputeExecutable(schedule, self)
 
     def call(self, function: Callable[[], _Result]) -> _Result:
+        Worker.refuse_fork()
         return self.driver.call(function)
 
     def adopt(self, value: object, dtype: DType, shape: Sequence[int | None] | None) -> DeviceTensor | None:
@@ -75,3 +78,4 @@ class ComputeDevice(Device):
 
     def close(self) -> None:
         self.pool.close()
+        self.driver.post(self.driver.trim)

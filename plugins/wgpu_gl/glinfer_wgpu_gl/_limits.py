@@ -25,12 +25,15 @@ class Limits:
     submission_flops: int = 1 << 36
 
     def lowered(self, wanted: Mapping[str, int]) -> "Limits":
+        if not isinstance(wanted, Mapping):
+            raise InputError(f"limits must be a dict, such as {{'memory_bytes': 2**30}}, not {wanted!r}")
         own = dataclasses.asdict(self)
         for name, value in wanted.items():
-            if name not in own or not isinstance(value, int) or value < _LEAST.get(name, 1):
-                raise InputError(
-                    f"limits[{name!r}] cannot be {value!r}: the limits are {own}, and the least are {_LEAST}"
-                )
+            if name not in own:
+                raise InputError(f"there is no limit {name!r}: choose from {', '.join(own)}")
+            least = _LEAST.get(name, 1)
+            if not isinstance(value, int) or value < least:
+                raise InputError(f"the limit {name} must be a whole number of at least {least}, not {value!r}")
         return Limits(**own | {name: n if name == "cores" else min(n, own[name]) for name, n in wanted.items()})
 
 

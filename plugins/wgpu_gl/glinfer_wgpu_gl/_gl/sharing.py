@@ -3,13 +3,14 @@
 import contextlib
 import math
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from glinfer import dtypes
+from glinfer.backend import Worker
 from glinfer.dtypes import DType
 from glinfer.errors import BackendError, InputError
+from glinfer_wgpu_gl._device import CALLERS_INDEX
 from glinfer_wgpu_gl._driver import Copy, Resource, check_shareable, shape_of_buffer
 from glinfer_wgpu_gl._gl import api
 from glinfer_wgpu_gl._gl.driver import GlDriver
@@ -25,17 +26,9 @@ _BINDINGS = {
 }  # fmt: skip
 #: Swapping, row length, skipped rows and pixels, and alignment: for unpacking, then for packing.
 _PIXEL_STORE = {
-    0x0CF0: 0,
-    0x0CF2: 0,
-    0x0CF3: 0,
-    0x0CF4: 0,
-    0x0CF5: 4,
-    0x0D00: 0,
-    0x0D02: 0,
-    0x0D03: 0,
-    0x0D04: 0,
-    0x0D05: 4,
-}
+    0x0CF0: 0, 0x0CF2: 0, 0x0CF3: 0, 0x0CF4: 0, 0x0CF5: 4,
+    0x0D00: 0, 0x0D02: 0, 0x0D03: 0, 0x0D04: 0, 0x0D05: 4,
+}  # fmt: skip
 
 _REORDER = """#version 430
 layout(local_size_x = 64) in;
@@ -58,21 +51,28 @@ void main() {{
 
 class _BorrowedDriver(GlDriver):
     def __init__(self, context: Any) -> None:
-        super().__init__(context, 0, None)
+        super().__init__(context, CALLERS_INDEX, None)
         self._thread = threading.get_ident()
         self._depth = 0
         self._reorder: dict[str, Resource] = {}
+        # No portable call says which context is current, but only this one knows this fence.
+        self._mark = self.gl.FenceSync(api.COMMANDS_COMPLETE, 0)
 
     def call(self, function: Callable[[], _Result]) -> _Result:
         if threading.get_ident() != self._thread:
             raise BackendError("a session in the caller's context can be used only on that context's thread")
-        if type(self.context.mglo).__name__ == "InvalidObject":
-            self.lost = True
-            self.check_alive()
         if self._depth:
             return function()
+        self.lost |= _is_released(self.context)
+        self.check_alive()
+        if not self.gl.IsSync(self._mark):
+            raise BackendError("the session's context is not the current one: use the session inside `with context:`")
         with self._state_kept():
             return super().call(function)
+
+    def trim(self) -> None:
+        super().trim()
+        self._reorder = {}
 
     @contextlib.contextmanager
     def _state_kept(self) -> Iterator[None]:
@@ -103,6 +103,7 @@ class _BorrowedDriver(GlDriver):
                 gl.PixelStorei(name, value)
             gl.UseProgram(program)
             gl.BindTexture(api.TEXTURE_2D, texture)
+            gl.GetError()  # a program that the caller released while it was in use is now gone
 
     def import_from(
         self, foreign: Any, dtype: DType, shape: Sequence[int | None]
@@ -147,6 +148,8 @@ class _BorrowedDriver(GlDriver):
             return None
         if foreign.ctx is not self.context:
             raise InputError("the buffer or texture belongs to another context than the session's")
+        if _is_released(foreign):
+            raise InputError("the buffer or texture has been released")
         return "buffer" if isinstance(foreign, moderngl.Buffer) else "texture"
 
     def _pixels_for(self, texture: Any) -> Resource:
@@ -186,6 +189,10 @@ class _BorrowedDriver(GlDriver):
         gl.MemoryBarrier(api.ALL_BARRIERS)
 
 
+def _is_released(owner: Any) -> bool:
+    return type(owner.mglo).__name__ == "InvalidObject"
+
+
 def _picture_shape(texture: Any, dtype: DType, shape: Sequence[int | None]) -> tuple[tuple[int, ...], bool]:
     """The shape in which a model sees a texture, and whether its channels come first."""
     if dtype != dtypes.FLOAT32 or not texture.dtype.startswith(("f", "n")) or texture.samples or texture.depth:
@@ -205,14 +212,18 @@ def _picture_shape(texture: Any, dtype: DType, shape: Sequence[int | None]) -> t
     )
 
 
-_borrowed: weakref.WeakValueDictionary[int, GlDriver] = weakref.WeakValueDictionary()
+#: Kept as long as their contexts, since what a dropped session held is freed in the next one's call.
+_borrowed: dict[int, GlDriver] = {}
 
 
 def borrowed_driver(context: Any) -> GlDriver:
     """The driver in a caller's context, which all the sessions there share."""
-    if getattr(context, "version_code", 0) < 430:
-        raise BackendError("context must be a moderngl context of OpenGL 4.3 or later: create it with require=430")
-    driver = _borrowed.get(id(context))
-    if driver is None or driver.lost:
-        driver = _borrowed[id(context)] = _BorrowedDriver(context)
-    return driver
+    if getattr(context, "version_code", 0) < 430 or _is_released(context):
+        raise BackendError("context must be a live moderngl context of OpenGL 4.3 or later: create it with require=430")
+    Worker.refuse_fork()
+    for key, driver in list(_borrowed.items()):
+        if driver.lost or _is_released(driver.context):
+            _borrowed.pop(key, None)
+    if id(context) not in _borrowed:
+        _borrowed[id(context)] = _BorrowedDriver(context)
+    return _borrowed[id(context)]

@@ -8,7 +8,7 @@ from typing import Any
 
 from glinfer.backend import Device, DeviceInfo, Worker, choose_device
 from glinfer.errors import BackendError
-from glinfer_wgpu_gl._device import ComputeDevice
+from glinfer_wgpu_gl._device import CALLERS_INDEX, ComputeDevice
 from glinfer_wgpu_gl._driver import Driver, shared_driver
 
 _CURE = (
@@ -55,13 +55,23 @@ def devices() -> list[DeviceInfo]:
 
 def open_device(options: Mapping[str, Any]) -> Device:
     own = options.get("wgpu_device")
-    index = 0 if own is not None else choose_device(devices(), options.get("device")).index
+    driver = _own_driver(options.get("device")) if own is None else _borrowed_driver(own)
+    return ComputeDevice(driver, options)
+
+
+def _own_driver(wanted: int | str | None) -> Driver:
+    index = choose_device(devices(), wanted).index
     from glinfer_wgpu_gl._wgpu.driver import WgpuDriver, request_device
 
-    if own is None:
-        driver = shared_driver(
-            ("wgpu", index), lambda worker: WgpuDriver(request_device(_adapters()[index]), index, worker)
-        )
-    elif (driver := _borrowed.get(id(own))) is None or driver.lost:
-        driver = _borrowed[id(own)] = WgpuDriver(own, index, None)
-    return ComputeDevice(driver, options)
+    return shared_driver(("wgpu", index), lambda worker: WgpuDriver(request_device(_adapters()[index]), index, worker))
+
+
+def _borrowed_driver(device: Any) -> Driver:
+    """The driver on a caller's device, which all the sessions there share."""
+    from glinfer_wgpu_gl._wgpu.driver import WgpuDriver
+
+    Worker.refuse_fork()
+    driver = _borrowed.get(id(device))
+    if driver is None or driver.lost:
+        driver = _borrowed[id(device)] = WgpuDriver(device, CALLERS_INDEX, None)
+    return driver
