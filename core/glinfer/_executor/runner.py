@@ -215,13 +215,8 @@ class Runner:
     def _run_alone(self, node: Node, values: dict[str, Any], obstacle: Exception | None) -> None:
         context = self._context
         inputs = [values[name] if name else None for name in node.inputs]
-
-        def nested(graph: Graph) -> _Nested:
-            return _Nested(context.runner(graph), values, compute)
-
-        def compute(function: Callable[..., Any], *operands: Any, **settings: Any) -> Any:
-            return nested(part_of(node, function, len(operands), settings))(*operands)[0]
-
+        # Not closures, which would refer to each other and keep the run's values until the next collection.
+        nested, compute = functools.partial(self._nested, node, values), functools.partial(self._compute, node, values)
         with blaming(node):
             if control := self._control(node):
                 results = control._invoke(inputs, *bind_node(node, nested, compute, context.options), _host_value)
@@ -231,6 +226,14 @@ class Runner:
                 self._report(node, " ".join(str(obstacle).split()) or "its shapes depend on its data")
                 results = context.compute_on_host(node, inputs, lowered=isinstance(obstacle, RefusedError))
             values.update({name: results[position] for position, name in enumerate(node.outputs) if name})
+
+    def _nested(self, node: Node, values: dict[str, Any], graph: Graph) -> _Nested:
+        return _Nested(self._context.runner(graph), values, functools.partial(self._compute, node, values))
+
+    def _compute(
+        self, node: Node, values: dict[str, Any], function: Callable[..., Any], /, *operands: Any, **settings: Any
+    ) -> Any:
+        return self._nested(node, values, part_of(node, function, len(operands), settings))(*operands)[0]
 
     def _control(self, node: Node) -> Operator | None:
         if isinstance(node, Part) or local_function(node):
