@@ -1,16 +1,54 @@
-"""The `backend` fixture: each test that takes it runs on every backend in GLINFER_TEST_BACKENDS."""
+"""The `backend` fixture: each test that takes it runs on every backend in GLINFER_TEST_BACKENDS.
+
+With --least-limits, every device has only what WebGPU or WebGL 1 promises.
+"""
 
 import functools
+import importlib.util
 import os
 
 import pytest
 from helpers import make_model
 
 import glinfer
+from glinfer._session import devices
 
 BACKENDS = os.environ.get("GLINFER_TEST_BACKENDS", "numpy gl wgpu webgl1 webgl2 gl33").replace(",", " ").split()
 DRIVERS = "libegl1 libgl1 libgles2 libgl1-mesa-dri libvulkan1 mesa-vulkan-drivers"
 CANNOT_OPEN = "cannot open here"
+WEBGPU = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 2**27, "buffer_bytes": 2**28}
+WEBGL1 = {"samplers": 8, "max_texture_size": 64, "render_targets": 1, "float_textures": False, "half_textures": False}
+ENFORCED_BY_WGPU = {
+    "max-compute-invocations-per-workgroup": WEBGPU["invocations"],
+    "max-compute-workgroup-storage-size": WEBGPU["shared_bytes"],
+    "max-storage-buffers-per-shader-stage": WEBGPU["bindings"],
+    "max-storage-buffer-binding-size": WEBGPU["binding_bytes"],
+    "max-buffer-size": WEBGPU["buffer_bytes"],
+}
+LEAST_LIMITS = {"gl": WEBGPU, "wgpu": WEBGPU, "webgl": WEBGL1, "webgl1": WEBGL1, "webgl2": WEBGL1, "gl33": WEBGL1}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--least-limits", action="store_true", help="lower each device's limits to the least allowed")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def least_limits(pytestconfig):
+    def open_lowered(backend, options, open_device=devices._open):
+        least, given = LEAST_LIMITS.get(backend.name), options.get("limits", {})
+        if least and isinstance(given, dict):
+            options = {**options, "limits": given | {name: min(n, given.get(name, n)) for name, n in least.items()}}
+        return open_device(backend, options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("least_limits"):
+            patch.setattr(devices, "_open", open_lowered)
+            if "wgpu" in BACKENDS and importlib.util.find_spec("wgpu"):
+                from wgpu.backends.wgpu_native import GPUAdapter
+
+                lowered = functools.partialmethod(GPUAdapter.request_device_sync, required_limits=ENFORCED_BY_WGPU)
+                patch.setattr(GPUAdapter, "request_device_sync", lowered)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
