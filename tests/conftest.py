@@ -1,6 +1,7 @@
 """The `backend` fixture: each test that takes it runs on every backend in GLINFER_TEST_BACKENDS.
 
-With --least-limits, every device has only what WebGPU or WebGL 1 promises.
+With GLINFER_TEST_LIMITS=least, every device has only what WebGPU or WebGL 1 promises.
+With GLINFER_TEST_SOAK=1, the tests of memory, growth and mutated models take their full sizes.
 """
 
 import functools
@@ -14,6 +15,8 @@ import glinfer
 from glinfer._session import devices
 
 BACKENDS = os.environ.get("GLINFER_TEST_BACKENDS", "numpy gl wgpu webgl1 webgl2 gl33").replace(",", " ").split()
+AT_LEAST_LIMITS = os.environ.get("GLINFER_TEST_LIMITS") == "least"
+SOAK = bool(os.environ.get("GLINFER_TEST_SOAK"))
 DRIVERS = "libegl1 libgl1 libgles2 libgl1-mesa-dri libvulkan1 mesa-vulkan-drivers"
 CANNOT_OPEN = "cannot open here"
 WEBGPU = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 2**27, "buffer_bytes": 2**28}
@@ -28,12 +31,8 @@ ENFORCED_BY_WGPU = {
 LEAST_LIMITS = {"gl": WEBGPU, "wgpu": WEBGPU, "webgl": WEBGL1, "webgl1": WEBGL1, "webgl2": WEBGL1, "gl33": WEBGL1}
 
 
-def pytest_addoption(parser):
-    parser.addoption("--least-limits", action="store_true", help="lower each device's limits to the least allowed")
-
-
 @pytest.fixture(scope="session", autouse=True)
-def least_limits(pytestconfig):
+def least_limits():
     def open_lowered(backend, options, open_device=devices._open):
         least, given = LEAST_LIMITS.get(backend.name), options.get("limits", {})
         if least and isinstance(given, dict):
@@ -41,7 +40,7 @@ def least_limits(pytestconfig):
         return open_device(backend, options)
 
     with pytest.MonkeyPatch.context() as patch:
-        if pytestconfig.getoption("least_limits"):
+        if AT_LEAST_LIMITS:
             patch.setattr(devices, "_open", open_lowered)
             if "wgpu" in BACKENDS and importlib.util.find_spec("wgpu"):
                 from wgpu.backends.wgpu_native import GPUAdapter

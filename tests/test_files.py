@@ -10,6 +10,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from conftest import SOAK
 from helpers import make_model, noise
 from onnx import TensorProto, helper, numpy_helper
 
@@ -391,13 +392,13 @@ def mutate_field(model, rng):
 
 @pytest.mark.parametrize("mutate", [mutate_bytes, mutate_field])
 @pytest.mark.parametrize("which", range(len(VALID)))
-def test_a_mutated_model_gives_results_or_a_glinfer_error(which, mutate):
+def test_a_mutated_model_gives_results_or_a_glinfer_error(backend, which, mutate):
     body, constants = VALID[which]
     outcomes = set()
-    for seed in range(100):
+    for seed in range(300 if SOAK else 100 if backend == "numpy" else 16):
         mutant = mutate(make_model(body, IMAGE, constants), random.Random(seed))
         try:
-            glinfer.InferenceSession(mutant, "numpy", max_loop_iterations=8).run(None, IMAGE)
+            glinfer.InferenceSession(mutant, backend, max_loop_iterations=8).run(None, IMAGE)
             outcomes.add("ran")
         except glinfer.GlinferError as error:
             # The base class is what an unforeseen exception is wrapped in.

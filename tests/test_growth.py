@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from conftest import SOAK
 from helpers import assert_close, make_model, noise, onnxruntime_run
 
 import glinfer
@@ -91,6 +92,27 @@ def test_work_is_linear_and_steps_are_bounded(shape):
 @pytest.mark.parametrize("shape", ["chain", "ladder of constants"])
 def test_a_graph_deeper_than_the_recursion_limit(shape):
     assert measure(shape, 3 * sys.getrecursionlimit() // 2)[1] < 600
+
+
+@pytest.mark.parametrize("shape", ["chain", "ladder"])
+def test_shaders_and_memory_do_not_blow_up(backend, shape):
+    def peak_and_longest_shader(nodes):
+        model, want = build(shape, nodes)
+        shaders = []
+        tracemalloc.start()
+        try:
+            with glinfer.InferenceSession(model, backend, host_fallback=False) as session:
+                session._context.watcher = lambda plan, *_: shaders.extend(plan.executable.sources())
+                assert_close(session.run(None, {"x": X}), [want], 1e-4)
+            return tracemalloc.get_traced_memory()[1], max((len(text) for *_, text in shaders), default=0)
+        finally:
+            tracemalloc.stop()
+
+    few, many = (2_000, 20_000) if SOAK else (120, 360)
+    peak_and_longest_shader(4)
+    (small, short), (large, long) = peak_and_longest_shader(few), peak_and_longest_shader(many)
+    assert large < 1.5 * many / few * small
+    assert long <= 1.5 * short
 
 
 HUGE = 2**20

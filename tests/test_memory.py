@@ -2,18 +2,17 @@
 
 import gc
 import itertools
-import os
 import sys
 import threading
 import weakref
 
 import numpy as np
 import pytest
+from conftest import SOAK
 from helpers import make_model, noise
 
 import glinfer
 
-SOAK = bool(os.environ.get("GLINFER_TEST_SOAK"))
 RUNS, SHAPES, SESSIONS = (10_000, 1_000, 200) if SOAK else (200, 60, 10)
 W = noise(8, 200)
 MODEL = make_model("a = MatMul(x, w) y = Relu(a)", {"x": ("float32", ["n", 8])}, {"w": W})
