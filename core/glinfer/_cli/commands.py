@@ -82,6 +82,11 @@ def _bench(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runs", type=int, default=20, help="how many warm runs to time (default: 20)")
 
 
+def _tune(parser: argparse.ArgumentParser) -> None:
+    _model(parser)
+    parser.add_argument("--trials", type=int, default=12, help="how many choices to try for each kernel (default: 12)")
+
+
 def _command(module: str, name: str, add_arguments: Callable[[argparse.ArgumentParser], None], summary: str) -> Command:
     """The subcommand that is the function `name` of a module, which is imported only when it runs."""
 
@@ -97,6 +102,7 @@ COMMANDS = (
     _command("models", "profile", _profile, "time each kernel on the device"),
     _command("models", "check", _check, "compare with an oracle, and name the first node that differs"),
     _command("models", "bench", _bench, "time loading, the first run and warm runs"),
+    _command("models", "tune", _tune, "find this device's fastest kernels for a model, and remember them"),
     _command("system", "devices", _json, "list the devices of each backend"),
     _command("system", "plugins", _json, "list what each plugin adds, and why any failed to load"),
     _command("system", "doctor", _json, "report drivers, limits and what to install, for a bug report"),

@@ -140,6 +140,15 @@ def bench(arguments: Namespace) -> None:
     say(f"device memory: {megabytes(report.peak_bytes)} at the peak")
 
 
+def tune(arguments: Namespace) -> None:
+    report = diagnostics.tune(arguments.model, trials=arguments.trials, **_keywords(arguments))
+    if arguments.json:
+        show_json(report)
+        return
+    say(f"kernels: {milliseconds(report.before)} ms by default, and {milliseconds(report.after)} ms tuned")
+    _say_setting(report.device, report.inputs)
+
+
 def _inputs(arguments: Namespace) -> dict[str, Array]:
     if not arguments.input:
         return {}

@@ -122,6 +122,10 @@ class Device(ABC):
         """Copy a tensor into one of the caller's own buffers or textures."""
         raise InputError(f"the backend {self.info.backend} cannot write into a {type(target).__name__}")
 
+    def tune(self, rank: int) -> None:
+        """Plan with the choices of this rank, 0 being the default, and remember those that profile as the fastest."""
+        raise InputError(f"the backend {self.info.backend} has nothing to tune")
+
     def describe(self) -> dict[str, Any]:
         """Limits and features, for a bug report."""
         return {}

@@ -8,7 +8,7 @@ from typing import Any
 from glinfer._executor.plan import Plan
 from glinfer._frontend.files import ModelSource
 from glinfer.backend import DeviceInfo, Step
-from glinfer.diagnostics._trial import Inputs, Shapes, open_trial
+from glinfer.diagnostics._trial import Inputs, Shapes, Trial, open_trial
 from glinfer.errors import InputError
 from glinfer.ir import Expr, Map, Reduce, Size, product, walk
 from glinfer.tensor import Attention, Conv, MatMul, Norm, Softmax
@@ -67,6 +67,11 @@ def profile(
     """Time each kernel on the device: the median of `runs` warm runs."""
     if runs < 1:
         raise InputError(f"runs must be at least 1, not {runs}")
+    with open_trial(model, inputs, shapes, options) as trial:
+        return profile_of(trial, runs)
+
+
+def profile_of(trial: Trial, runs: int) -> Profile:
     tallies: list[dict[Step, _Tally]] = []
 
     def watch(plan: Plan, symbols: tuple[int, ...], values: Mapping[str, Any]) -> None:
@@ -79,15 +84,14 @@ def profile(
             tally.flops += flops
             tally.bytes += moved
 
-    with open_trial(model, inputs, shapes, options) as trial:
+    trial.run()
+    trial.session._context.watcher = watch
+    for _ in range(runs):
+        tallies.append({})
         trial.run()
-        trial.session._context.watcher = watch
-        for _ in range(runs):
-            tallies.append({})
-            trial.run()
-        kernels = tuple(_timing(step, [run[step] for run in tallies if step in run]) for step in tallies[-1])
-        total = sum(timing.seconds for timing in kernels)
-        return Profile(trial.session.device, trial.shapes, total, kernels, trial.session.host_nodes)
+    kernels = tuple(_timing(step, [run[step] for run in tallies if step in run]) for step in tallies[-1])
+    total = sum(timing.seconds for timing in kernels)
+    return Profile(trial.session.device, trial.shapes, total, kernels, trial.session.host_nodes)
 
 
 def _timing(step: Step, runs: list[_Tally]) -> Timing:
