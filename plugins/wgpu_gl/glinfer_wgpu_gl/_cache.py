@@ -26,18 +26,22 @@ class DiskCache:
             return None
         return data[32:] if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
-    def write(self, entries: dict[str, bytes]) -> None:
-        # A full or read-only disk only costs time.
-        with contextlib.suppress(OSError):
+    def write(self, entries: dict[str, bytes]) -> bool:
+        """False if the disk is full or read-only."""
+        try:
             self.folder.mkdir(parents=True, exist_ok=True)
             for key, data in entries.items():
                 with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
                     file.write(hashlib.sha256(data).digest() + data)
                 os.replace(file.name, self._path(key))
+        except OSError:
+            return False
+        with contextlib.suppress(OSError):  # another process may be pruning too
             files = os.listdir(self.folder)
             if len(files) > _MAX_FILES:
                 for path in sorted((self.folder / name for name in files), key=os.path.getmtime)[: _MAX_FILES // 4]:
                     path.unlink()
+        return True
 
     def _path(self, key: str) -> Path:
         return self.folder / hashlib.sha256((self._device + key).encode()).hexdigest()

@@ -72,6 +72,9 @@ class ComputeDevice(Device):
             self.driver.submit(Job(uploads=[Transfer(tensor.buffer, array, form.dtype)]))
         self.driver.export_to(target, tensor.buffer, tensor.dtype, tensor.shape)
 
+    def tune(self, rank: int) -> None:
+        self.tilings.trial = rank
+
     def describe(self) -> dict[str, Any]:
         live = {f"live_{kind}s": count for kind, count in self.driver.live.items()}
         return {**dataclasses.asdict(self.limits), **live, "programs_compiled": self.driver.compiled}

@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import logging
 import os
 import threading
 import weakref
@@ -17,6 +18,7 @@ from glinfer_wgpu_gl._limits import Limits
 from glinfer_wgpu_gl._linking import Module
 
 _Result = TypeVar("_Result")
+_log = logging.getLogger("glinfer")
 _PROGRAMS_KEPT = 512
 #: Every device accepts offsets into a buffer that are multiples of this.
 ALIGNMENT = 256
@@ -126,6 +128,8 @@ class Driver(ABC):
         """Compile, side by side and once for each source text. `meanwhile` is other work to do during the wait."""
         sources = [self.source(module) for module in modules]
         missing = {text: module for text, module in zip(sources, modules, strict=True) if text not in self._programs}
+        if missing:
+            _log.info("compiling %d shaders", len(missing))
         self._programs.update(zip(missing, self.compile(missing, meanwhile), strict=True))
         self.compiled += len(missing)
         programs = [self._programs[source] for source in sources]

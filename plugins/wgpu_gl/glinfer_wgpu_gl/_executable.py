@@ -42,6 +42,7 @@ class _Replay:
 class ComputeExecutable(Executable):
     def __init__(self, schedule: Schedule, device: "ComputeDevice") -> None:
         self._schedule, self._driver, self._memory, self._limits = schedule, device.driver, device.pool, device.limits
+        self._tilings = device.tilings
         self.launches = build_launches(schedule.steps, device)
         self._formats = formats = _choose_formats(schedule, self.launches, device.halves)
         self._piece_bytes = device.piece_bytes
@@ -91,7 +92,10 @@ class ComputeExecutable(Executable):
         seconds = [0.0] * len(self.launches)
         for owner, duration in zip(replay.owners, self._driver.time(replay.dispatches), strict=True):
             seconds[owner] += duration
-        return list(zip(self._schedule.steps, seconds, strict=True))
+        timed = list(zip(self._schedule.steps, seconds, strict=True))
+        if self._tilings.trial is not None:
+            self._tilings.record(timed)
+        return timed
 
     def sources(self) -> list[tuple[Step, str, str]]:
         # The heading is left out of what is compiled, so that equal layers share a program.

@@ -6,7 +6,7 @@ uint shift counts, and a ternary only as the whole right side of a statement.
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
@@ -38,8 +38,6 @@ class Launch:
     writes: Access
     shared: dict[str, tuple[str, int]]
     symbols: tuple[Sym, ...]
-    #: What the kernel chose, for whoever tunes it.
-    choice: Hashable = field(default=None, repr=False)
 
 
 class Shader(Printer):
@@ -63,10 +61,10 @@ class Shader(Printer):
             self.line(f"int group = min(any_group, {self.size(groups - 1)});")
             yield
 
-    def launch(self, flops: Size = 0, choice: Hashable = None) -> Launch:
+    def launch(self, flops: Size = 0) -> Launch:
         code = "\n".join(self.lines) + "\n"
         symbols = tuple(symbol for _, symbol in self._symbols.values())
-        parts = self._reads, self._writes, self._shared, symbols, choice
+        parts = self._reads, self._writes, self._shared, symbols
         return Launch(self.functions(code) + code, self._threads, self._groups, flops, *parts)
 
     def shared(self, name: str, kind: str, count: int) -> None:

@@ -13,7 +13,9 @@ import numpy as np
 from glinfer.dtypes import Array
 from glinfer_wgpu_gl._driver import ALIGNMENT, Transfer
 
-_CHUNK_BYTES = 1 << 20
+_SHARE_BYTES = 1 << 20
+#: Waking more threads than this costs more than they add.
+_COPYING_THREADS = 4
 
 
 class _Threads(Executor):
@@ -76,14 +78,16 @@ def _view(transfer: Transfer, mapped: Array) -> Array:
 
 def _copy(target: Array, source: Array, itemsize: int) -> Iterator[int]:
     contiguous = source.flags.c_contiguous and source.dtype == target.dtype
-    if source.size * itemsize < 2 * _CHUNK_BYTES or not contiguous:
+    if source.size * itemsize < 2 * _SHARE_BYTES or not contiguous:
         np.copyto(target, source, casting="unsafe")
         yield source.size * itemsize
         return
     target, source = target.reshape(-1), source.reshape(-1)
-    step = max(_CHUNK_BYTES // itemsize, source.size // 8 // ALIGNMENT * ALIGNMENT + ALIGNMENT)
-    starts = range(0, source.size, step)
+    step = max(_SHARE_BYTES // itemsize, source.size // _COPYING_THREADS // ALIGNMENT * ALIGNMENT + ALIGNMENT)
+    starts = range(step, source.size, step)
     copies = [threads().submit(np.copyto, target[n : n + step], source[n : n + step]) for n in starts]
+    np.copyto(target[:step], source[:step])
+    yield step * itemsize
     for start, copy in zip(starts, copies, strict=True):
         copy.result()
         yield min(start + step, source.size) * itemsize

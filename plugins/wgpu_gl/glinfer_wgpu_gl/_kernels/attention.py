@@ -148,9 +148,8 @@ class _Writer:
                 for n, lane in enumerate(LANES)
             )
             shader.line(f"scores{i} = vec4({', '.join(scored)});")
-            shader.line(
-                f"exchange[row{i} * {_TEAM} + member] = max(max(scores{i}.x, scores{i}.y), max(scores{i}.z, scores{i}.w));"
-            )
+            highest = f"max(max(scores{i}.x, scores{i}.y), max(scores{i}.z, scores{i}.w))"
+            shader.line(f"exchange[row{i} * {_TEAM} + member] = {highest};")
         shader.line("barrier();")
 
     def _weigh(self) -> None:

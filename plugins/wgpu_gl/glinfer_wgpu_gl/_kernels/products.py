@@ -7,8 +7,7 @@ from glinfer import dtypes, ir
 from glinfer import tensor as T
 from glinfer.ir import Constant, Depends, Tensor
 from glinfer_wgpu_gl._device import ComputeDevice
-from glinfer_wgpu_gl._kernels.tiled import Tiled
-from glinfer_wgpu_gl._kernels.tilings import Problem
+from glinfer_wgpu_gl._kernels.tilings import Problem, Tiled
 from glinfer_wgpu_gl._limits import MAX_ITERATIONS
 
 #: Up to so many rows, reading the other matrix once for each costs less than a mostly empty tile.

@@ -3,29 +3,15 @@
 Operands are read through their fused views, so this one kernel is also the convolution, and reads quantized weights.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
-from glinfer.ir import Expr, Primitive, Tensor
+from glinfer.ir import Expr
 from glinfer_wgpu_gl._device import ComputeDevice
-from glinfer_wgpu_gl._kernels.tilings import Problem, Tiling
+from glinfer_wgpu_gl._kernels.tilings import Tiling
 from glinfer_wgpu_gl._shader import LANES, Launch, Shader, lanes_of
 from glinfer_wgpu_gl._storage import scalar_type, vector_type
-
-
-@dataclass(frozen=True, eq=False)
-class Tiled(Primitive):
-    """A MatMul whose tiling is chosen."""
-
-    a: Tensor
-    b: Tensor
-    tiling: Tiling
-    problem: Problem
-
-    def flops_each(self) -> ir.Size:
-        return 2 * self.a.shape[-1]
 
 
 class _Share(NamedTuple):
@@ -79,7 +65,7 @@ class _Writer:
             else:
                 self._finish_slices()
         flops = 2 * self.step.output.size * self.depth
-        return shader.launch(flops, (self.source.problem, tiling))
+        return shader.launch(flops)
 
     def _row(self, i: int | str) -> str:
         """A thread's rows come in runs of four, which it reads from the tile as one vector."""

@@ -4,10 +4,14 @@ import dataclasses
 import functools
 import json
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from glinfer.backend import DeviceInfo
+from glinfer.backend import DeviceInfo, Step
+from glinfer.errors import BackendError
+from glinfer.ir import Primitive, Size, Tensor
 from glinfer_wgpu_gl._cache import DiskCache
 from glinfer_wgpu_gl._limits import Limits
 
@@ -58,6 +62,19 @@ class Tiling:
         return self.threads <= limits.invocations and self.shared_bytes <= limits.shared_bytes
 
 
+@dataclass(frozen=True, eq=False)
+class Tiled(Primitive):
+    """A MatMul whose tiling is chosen."""
+
+    a: Tensor
+    b: Tensor
+    tiling: Tiling
+    problem: Problem
+
+    def flops_each(self) -> Size:
+        return 2 * self.a.shape[-1]
+
+
 SHAPES = (
     Tiling(64, 128, 16, 8, 8),
     Tiling(128, 64, 16, 8, 8),
@@ -74,6 +91,8 @@ SHAPES = (
 )
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _FILE = "tilings 1"
+#: A tiling must take under this share of the best time so far, so that noise does not choose.
+_CLEAR_WIN = 0.97
 
 
 def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> float:
@@ -98,29 +117,47 @@ class Tilings:
 
     def __init__(self, info: DeviceInfo, limits: Limits) -> None:
         self._limits, self._cache = limits, DiskCache(info, "tuning")
-        #: While tuning: which of each problem's candidates to take.
+        #: While tuning: the rank of the candidate to take for each problem.
         self.trial: int | None = None
+        self._samples: dict[tuple[Problem, Tiling], list[float]] = {}
 
     def choose(self, problem: Problem) -> Tiling:
-        candidates = self.candidates(problem)
+        candidates = _ranked(problem, self._limits)
+        tuned, _ = self._tuned.get(_key(problem), (None, 0))
         if self.trial is not None:
             return candidates[min(self.trial, len(candidates) - 1)]
-        tuned = self._tuned.get(_key(problem))
         return next((tiling for tiling in candidates if list(dataclasses.astuple(tiling)) == tuned), candidates[0])
 
-    def candidates(self, problem: Problem) -> list[Tiling]:
-        """The tilings that fit, the most promising first."""
-        return _ranked(problem, self._limits)
-
-    def remember(self, best: dict[Problem, Tiling]) -> None:
-        self.__dict__.pop("_tuned", None)  # another process may have tuned another model since
-        entries = self._tuned | {_key(problem): dataclasses.astuple(tiling) for problem, tiling in best.items()}
-        self._cache.write({_FILE: json.dumps(entries).encode()})
+    def record(self, timed: Sequence[tuple[Step, float]]) -> None:
+        """Take one run's seconds in a trial, and store the tilings whose medians beat those of the trials before."""
+        entries = self._read()  # another process may be tuning another model
+        for (problem, tiling), seconds in _seconds_by_tiling(timed).items():
+            samples = self._samples.setdefault((problem, tiling), [])
+            samples.append(seconds)
+            best, median = self._tuned.get(_key(problem)), statistics.median(samples)
+            wins = best is None or self.trial == 0 or median < _CLEAR_WIN * best[1]
+            entries[_key(problem)] = (dataclasses.astuple(tiling), median) if wins else best
+        if not self._cache.write({_FILE: json.dumps(entries).encode()}):
+            raise BackendError(f"cannot store the tuning in {self._cache.folder}: set GLINFER_CACHE_DIR")
 
     @functools.cached_property
-    def _tuned(self) -> dict[str, object]:
-        tuned: dict[str, object] = json.loads(self._cache.read(_FILE) or "{}")
-        return tuned
+    def _tuned(self) -> dict[str, Any]:
+        """For each problem, a tiling's fields and its seconds, as they were when this session first looked."""
+        return self._read()
+
+    def _read(self) -> dict[str, Any]:
+        return dict(json.loads(self._cache.read(_FILE) or "{}"))
+
+
+def _seconds_by_tiling(timed: Sequence[tuple[Step, float]]) -> dict[tuple[Problem, Tiling], float]:
+    """The mean time of each tiling's steps, with that of the steps that add up their splits."""
+    reading = {x: seconds for step, seconds in timed for x in step.inputs}
+    times: dict[tuple[Problem, Tiling], list[float]] = {}
+    for step, seconds in timed:
+        if isinstance(source := step.primitive, Tiled):
+            adding = reading[step.output] if source.tiling.splits > 1 else 0
+            times.setdefault((source.problem, source.tiling), []).append(seconds + adding)
+    return {choice: statistics.mean(values) for choice, values in times.items()}
 
 
 def _key(problem: Problem) -> str:
@@ -129,6 +166,7 @@ def _key(problem: Problem) -> str:
 
 @functools.lru_cache(1024)
 def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
+    """The tilings that fit, the most promising first."""
     found = [
         dataclasses.replace(shape, splits=splits)
         for shape in SHAPES
