@@ -108,7 +108,7 @@ def test_shaders_and_memory_do_not_blow_up(backend, shape):
         finally:
             tracemalloc.stop()
 
-    few, many = (2_000, 20_000) if SOAK else (120, 360)
+    few, many = (2_000, 20_000) if SOAK else (420, 840)  # each more than one shader holds
     peak_and_longest_shader(4)
     (small, short), (large, long) = peak_and_longest_shader(few), peak_and_longest_shader(many)
     assert large < 1.5 * many / few * small
