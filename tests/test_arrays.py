@@ -168,6 +168,23 @@ def test_an_index_out_of_range_raises(backend):
         np.testing.assert_array_equal(session.run(None, {"ids": [4, -5]})[0], table[[4, 0]])
 
 
+@pytest.mark.parametrize(
+    ("body", "table"),
+    [
+        ("y = Gather(table, ids)", noise(0, 1)),
+        ("twice = Add(ids, ids) rows = Gather(table, twice) y = ReduceSum(rows)", noise(5, 1)),
+        ("y = GatherElements(table, ids)", noise(3, 1)),
+        ("y = GatherND(table, ids)", noise(3, 1)),
+        ("u = Cast<to = 1>(ids) y = ScatterElements(table, ids, u)", noise(3, 1)),
+        ("u = Cast<to = 1>(ids) y = ScatterND(table, ids, u)", noise(3, 1)),
+    ],
+)
+def test_every_way_of_indexing_is_checked(backend, body, table):
+    feeds = {"table": table, "ids": np.array([[0], [3]])}
+    with pytest.raises(InputError, match="out of range"):
+        glinfer.InferenceSession(make_model(body, feeds), backend).run(None, feeds)
+
+
 SHARING = make_model(
     """y_input = Identity(x) y_view = Reshape(x, flat) y_weight = Identity(w) y_shape = Shape(x)
     y_sum = Add(x, w) y_again = Identity(y_sum) y_flat = Reshape(y_sum, flat)""",

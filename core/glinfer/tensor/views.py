@@ -126,6 +126,8 @@ def load_or(x: Tensor, index: Sequence[Any], outside: Any) -> Expr:
 def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor:
     """Indices into an axis, as int32 positions. The run fails if one is out of range."""
     low, high = -extent if from_end else 0, extent - 1
+    if indices.size != 0 and extent == 0:  # nothing would be read, so nothing would be checked
+        raise InputError("every index is out of range, since the axis is empty")
     if indices.size != 0 and indices.depends == Depends.NOTHING:
         values = known_array(indices)
         check_range(int(values.min()), int(values.max()), low, high)
