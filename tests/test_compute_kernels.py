@@ -1,37 +1,136 @@
-"""The tuned compute kernels, on awkward sizes, against onnxruntime."""
+"""Each tuned compute kernel against its plain expansion and onnxruntime, on awkward sizes and at the least limits."""
 
+import dataclasses
+import types
+from unittest import mock
+
+import numpy as np
 import pytest
-from helpers import check, noise
+from helpers import assert_close, make_model, noise, onnxruntime_run
+
+import glinfer
+from glinfer import tensor as T
+from glinfer.backend import Kernel
+
+tilings = pytest.importorskip("glinfer_wgpu_gl._kernels.tilings")
 
 LARGE_GPU = {"cores": 132}
+SMALL_GPU = {"cores": 1, "invocations": 256, "shared_bytes": 16384, "bindings": 8}
+on_both_sizes = pytest.mark.parametrize("limits", [LARGE_GPU, SMALL_GPU], ids=["large", "small"])
+
+EXPANSIONS = types.ModuleType("expansions")
+EXPANSIONS.glinfer_kernels = glinfer.hookimpl(
+    lambda: [
+        Kernel(kind.__name__, kind, ("gl", "wgpu"), rewrite=lambda tensor, _: tensor.source.expand(), priority=9)
+        for kind in (T.MatMul, T.Conv, T.Softmax, T.Norm, T.Attention)
+    ]
+)
+
+
+def run(backend, model, all_feeds, **options):
+    """The outputs for each set of feeds, and the last plan."""
+    with glinfer.InferenceSession(model, backend=backend, host_fallback=False, **options) as session:
+        plans = []
+        session._context.watcher = lambda plan, *_: plans.append(plan)
+        return [output for feeds in all_feeds for output in session.run(None, feeds)], plans[-1]
+
+
+def kernels_of(plan):
+    return {step.kernel.name for step in plan.schedule.steps}
+
+
+def compare(backend, kernel, body, feeds, constants=None, limits=LARGE_GPU, inputs=None, opset=18):
+    """`feeds` may be a list, with `inputs` that leave their sizes free."""
+    all_feeds = feeds if inputs else [feeds]
+    model = make_model(body, inputs or feeds, constants, opset)
+    tuned, plan = run(backend, model, all_feeds, limits=limits)
+    assert kernel in kernels_of(plan)
+    for launch in plan.executable.launches:
+        shared = sum(count * (16 if "vec4" in kind else 4) for kind, count in launch.shared.values())
+        assert launch.threads <= 256 and shared <= limits.get("shared_bytes", shared)
+    plain, plan = run(backend, model, all_feeds[-1:], plugins=[EXPANSIONS])
+    assert kernels_of(plan) <= {"map", "reduce"}
+    assert_close(tuned[-len(plain) :], plain)
+    assert_close(tuned, [output for one in all_feeds for output in onnxruntime_run(model, one)])
+
+
+@pytest.mark.parametrize("number", range(len(tilings.SHAPES)))
+def test_every_tiling(compute_backend, number):
+    tiling = dataclasses.replace(tilings.SHAPES[number], splits=(1, 3)[number % 2])
+    with mock.patch.object(tilings.Tilings, "choose", return_value=tiling):
+        feeds, constants = {"a": noise(131, 203)}, {"b": noise(203, 133), "c": noise(133)}
+        compare(compute_backend, "tiled product", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants)
+
+
+@on_both_sizes
+@pytest.mark.parametrize(
+    ("kernel", "a", "b"),
+    [
+        ("tiled product", (2, 1, 33, 64), (3, 64, 41)),
+        ("tiled product", (20, 2050), (2050, 36)),
+        ("reduce", (1, 301), (301, 70)),
+        ("reduce", (3, 77, 96), (96, 2)),
+    ],
+)
+def test_products(compute_backend, limits, kernel, a, b):
+    compare(compute_backend, kernel, "y = MatMul(a, b)", {"a": noise(*a), "b": noise(*b)}, limits=limits)
+
+
+def test_a_product_of_changing_sizes(compute_backend):
+    sizes = [(40, 50), (41, 37), (70, 90), (5, 129), (67, 3)]
+    feeds = [{"a": noise(m, k), "b": noise(k, 45)} for m, k in sizes[::-1]]
+    inputs = {"a": ("float32", ["m", "k"]), "b": ("float32", ["k", 45])}
+    compare(compute_backend, "tiled product", "y = MatMul(a, b)", feeds, inputs=inputs)
 
 
 @pytest.mark.parametrize(
-    ("a", "b"), [((67, 45), (45, 131)), ((2, 1, 33, 64), (3, 64, 40)), ((1, 300), (300, 70)), ((20, 1030), (1030, 36))]
+    ("kernel", "x", "w", "attributes"),
+    [
+        ("tiled product", (2, 3, 21, 19), (17, 3, 7, 7), "pads=[3,2,1,3], strides=[2,2]"),
+        ("tiled product", (1, 12, 11, 13), (20, 12, 3, 3), "pads=[2,2,2,2], dilations=[2,2]"),
+        ("tiled product", (2, 18, 9, 7), (27, 6, 1, 3), "group=3"),
+        ("tiled product", (1, 5, 283), (11, 5, 5), "strides=[3]"),
+        ("tiled product", (1, 4, 5, 6, 7), (9, 4, 2, 3, 2), "pads=[1,0,1,0,1,1]"),
+        ("reduce", (2, 16, 23, 21), (16, 1, 3, 3), "group=16, pads=[1,1,1,1], strides=[2,2]"),
+        ("reduce", (1, 12, 17, 19), (12, 1, 7, 7), "group=12, pads=[3,3,3,3]"),
+        ("reduce", (1, 7, 15, 15), (14, 1, 13, 13), "group=7, pads=[6,6,6,6]"),
+        ("reduce", (1, 8, 9, 10), (8, 4, 3, 3), "group=2"),
+    ],
 )
-def test_products(compute_backend, a, b):
-    check(compute_backend, "p = MatMul(a, b) y = Relu(p)", {"a": noise(*a)}, {"b": noise(*b)}, limits=LARGE_GPU)
+def test_convolutions(compute_backend, kernel, x, w, attributes):
+    body = f"c = Conv<{attributes}>(x, w, b) y = Relu(c)"
+    limits = SMALL_GPU if kernel == "reduce" else LARGE_GPU  # few cores make a thread take a row of results
+    compare(compute_backend, kernel, body, {"x": noise(*x)}, {"w": noise(*w), "b": noise(w[0])}, limits)
 
 
-def test_convolutions(compute_backend):
-    body = """a = Conv<pads=[1,1,1,1], strides=[2,2]>(x, w) b = Relu(a) c = Conv<pads=[1,1,1,1], group=16>(b, d)
-              e = Conv<pads=[1,1,1,1]>(c, f) g = Add(e, b) y = MaxPool<kernel_shape=[3,3]>(g) y2 = GlobalAveragePool(g)"""
-    check(
-        compute_backend,
-        body,
-        {"x": noise(2, 3, 21, 19)},
-        {"w": noise(16, 3, 3, 3), "d": noise(16, 1, 3, 3), "f": noise(16, 16, 3, 3)},
-    )
+@on_both_sizes
+@pytest.mark.parametrize("shape", [(5, 3, 301), (37, 6), (2, 5003)])
+def test_rows(compute_backend, limits, shape):
+    body = "y = Softmax(x) y2 = LayerNormalization(x, s)"
+    compare(compute_backend, "softmax", body, {"x": noise(*shape) + 3}, {"s": noise(shape[-1])}, limits)
 
 
-def test_rows(compute_backend):
-    check(compute_backend, "y = Softmax(x) y2 = LayerNormalization(x, s)", {"x": noise(5, 3, 301)}, {"s": noise(301)})
+@on_both_sizes
+@pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(37, 45, 16, 40), (63, 7, 10, 6), (5, 99, 64, 64)])
+def test_attention(compute_backend, limits, queries, keys, depth, width):
+    shapes = {"q": (3, queries, depth), "k": (3, keys, depth), "v": (3, keys, width), "m": (1, queries, keys)}
+    body = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) b = Add(s, m) p = Softmax(b) y = MatMul(p, v)"
+    compare(compute_backend, "attention", body, {k: noise(2, *shape) for k, shape in shapes.items()}, limits=limits)
 
 
-def test_attention(compute_backend):
-    feeds = {"q": noise(2, 3, 37, 16), "k": noise(2, 3, 45, 16), "v": noise(2, 3, 45, 40), "m": noise(2, 1, 37, 45)}
-    check(
-        compute_backend,
-        "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) b = Add(s, m) p = Softmax(b) y = MatMul(p, v)",
-        feeds,
-    )
+@pytest.mark.parametrize(("shape", "axes"), [((3, 70_001), [1]), ((1031, 37), [0]), ((5, 12, 9, 11), [2, 3])])
+def test_reductions(compute_backend, shape, axes):
+    feeds, constants = {"x": noise(*shape) + 1}, {"axes": np.int64(axes)}
+    compare(compute_backend, "reduce", "y = ReduceMean(x, axes) y2 = ReduceMax(x, axes)", feeds, constants)
+
+
+def test_half_precision_halves_the_memory_and_keeps_wide_sums(compute_backend):
+    # Each sum of the second product is about 4096, where a half cannot count on in ones.
+    body = "p = MatMul(x, w) q = Sigmoid(p) r = MatMul(q, u) y = Relu(r)"
+    feeds, constants = {"x": noise(16, 64)}, {"w": noise(64, 8192) / 8, "u": np.ones((8192, 64), np.float32)}
+    model, peaks = make_model(body, feeds, constants), {}
+    for precision, tolerance in (("float32", 1e-5), ("float16", 1e-3)):
+        with glinfer.InferenceSession(model, backend=compute_backend, precision=precision) as session:
+            assert_close(session.run(None, feeds), onnxruntime_run(model, feeds), tolerance)
+            peaks[precision] = session._context.device.memory()[1]
+    assert peaks["float16"] < 0.55 * peaks["float32"]
