@@ -152,7 +152,7 @@ def tune(arguments: Namespace) -> None:
 def _inputs(arguments: Namespace) -> dict[str, Array]:
     if not arguments.input:
         return {}
-    graph = read_model(arguments.model)[0].graph
+    graph = read_model(arguments.model).graph
     weights = {tensor.name for tensor in graph.initializer}
     return read_inputs(arguments.input, [value.name for value in graph.input if value.name not in weights])
 

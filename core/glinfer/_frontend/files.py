@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import mmap
 import os
 import stat
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
+from glinfer._frontend.weights import Data, Hold, without_weights
 from glinfer.errors import InputError, ModelError
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
@@ -49,35 +51,39 @@ def name_of(source: ModelSource) -> str:
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else "the model"
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """A copy of the model, unchecked, and the folder in which its external data lies."""
+def folder_of(source: ModelSource) -> Path | None:
+    """Where a model's external data lies."""
+    return Path(name_of(source)).absolute().parent if isinstance(source, str | os.PathLike) else None
+
+
+def read_model(source: ModelSource, hold: Hold | None = None) -> onnx.ModelProto:
+    """A copy of the model, unchecked. If `hold` is given, it takes the large initializers of a serialized one."""
     if isinstance(source, onnx.ModelProto):
-        return copy.deepcopy(source), None
+        return copy.deepcopy(source)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), name_of(source)), None
+        return _parse(bytes(source), name_of(source), hold)
     if isinstance(source, str | os.PathLike):
-        path = Path(name_of(source))
-        return _read_file(path), path.absolute().parent
+        return _read_file(Path(name_of(source)), hold)
     raise InputError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
 
 
-def _read_file(path: Path) -> onnx.ModelProto:
+def _read_file(path: Path, hold: Hold | None) -> onnx.ModelProto:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise ModelError(f"{path} is {'a folder, ' * stat.S_ISDIR(status.st_mode)}not a file")
         with path.open("rb", buffering=0) as file:
             _check_head(file.read(HEAD_BYTES), status.st_size, str(path))
-            file.seek(0)
-            return _parse(file.readall(), str(path))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(data, str(path), hold)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
+def _parse(data: Data, name: str, hold: Hold | None) -> onnx.ModelProto:
     _check_head(data[:HEAD_BYTES], len(data), name)
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.ModelProto.FromString(data[:] if hold is None else without_weights(data, hold))
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise ModelError(f"{name} has subgraphs or types nested past protobuf's limit") from error
@@ -92,7 +98,7 @@ def _check_head(head: bytes, size: int, name: str) -> None:
         raise ModelError(f"{name} is larger than 2 GB, which no ONNX file can be: save its weights as external data")
 
 
-def _text_of(data: bytes) -> str:
+def _text_of(data: Data) -> str:
     """The start of a file of plain text, which is often a server's error message."""
     with contextlib.suppress(UnicodeDecodeError):
         text = " ".join(data[:80].decode("ascii").split())

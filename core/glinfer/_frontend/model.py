@@ -33,11 +33,11 @@ class Model:
 
 
 def load(source: files.ModelSource) -> Model:
-    proto, folder = (source, None) if isinstance(source, ModelProto) else files.read_model(source)
+    storage = Storage(files.folder_of(source))
+    proto = source if isinstance(source, ModelProto) else files.read_model(source, storage.hold)
     name = files.name_of(source)
     with _blaming(name):
         operators = validate(proto)
-    storage = Storage(folder)
     own = ModelProto(**_fields(proto, but=("graph", "training_info")))
     _copy_without_weights(proto.graph, own.graph, storage)
     return Model(name, own, storage, operators)

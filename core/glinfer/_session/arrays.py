@@ -16,7 +16,7 @@ def as_array(value: Any, dtype: DType | None) -> Array | None:
 
     Python's own numbers have no width, so they take `dtype`. Anything else keeps its type.
     """
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if hasattr(value, "mask") and np.ma.is_masked(value):  # numpy.ma is slow to import
         raise ValueError("it has masked elements: fill them first")
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__") or _is_buffer(value):
         array = np.asarray(value)

@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import Message
 
 from glinfer import dtypes
-from glinfer._frontend.files import ModelSource, read_model
+from glinfer._frontend.files import ModelSource, folder_of, read_model
 from glinfer._frontend.graph import Node
 from glinfer._frontend.storage import Storage
 from glinfer._frontend.tensors import read_constant
@@ -139,8 +139,7 @@ def _distance(got: Any, wanted: Any) -> tuple[float, bool]:
 
 def _whole(model: ModelSource) -> onnx.ModelProto:
     """A copy of the model, with its external weights inside it."""
-    proto, folder = read_model(model)
-    storage = Storage(folder)
+    proto, storage = read_model(model), Storage(folder_of(model))
     for tensor in _tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(onnx.numpy_helper.from_array(read_constant(tensor, storage).read(), tensor.name))

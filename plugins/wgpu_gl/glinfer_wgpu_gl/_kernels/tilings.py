@@ -126,7 +126,7 @@ class Tilings:
         tuned, _ = self._tuned.get(_key(problem), (None, 0))
         if self.trial is not None:
             return candidates[min(self.trial, len(candidates) - 1)]
-        return next((tiling for tiling in candidates if list(dataclasses.astuple(tiling)) == tuned), candidates[0])
+        return Tiling(*tuned) if tuned and Tiling(*tuned) in candidates else candidates[0]
 
     def record(self, timed: Sequence[tuple[Step, float]]) -> None:
         """Take one run's seconds in a trial, and store the tilings whose medians beat those of the trials before."""
