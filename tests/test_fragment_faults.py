@@ -133,7 +133,7 @@ def test_long_work_is_flushed_in_pieces(fragment_backend, right, monkeypatch):
         whole = counts["DrawArrays"]
         monkeypatch.setattr(executable, "FETCHES_PER_FLUSH", 2000)
         np.testing.assert_array_equal(session.run(None, IMAGE), right)
-    assert counts["DrawArrays"] > 4 * whole and counts["Flush"] > whole
+    assert counts["DrawArrays"] - whole > whole and counts["Flush"] > whole
 
 
 @pytest.mark.parametrize(

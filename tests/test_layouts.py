@@ -48,6 +48,12 @@ def test_whole_rows_keeps_a_row_of_the_tensor_in_one_row_of_the_texture():
     assert layout.width % 36 == 0 and layout.width > 36
 
 
+@pytest.mark.parametrize("shape", [(28, 64), (7, 40), (1, 1000)])
+def test_whole_rows_fills_a_rasterisers_blocks_and_several_of_its_tiles(shape):
+    layout = texture_layout(shape, "unpacked", 4096, "whole_rows")
+    assert layout.width > 64 and layout.height % 4 == 0
+
+
 def test_an_empty_tensor_takes_one_texel():
     layout = texture_layout([0, 3], "packed", 64)
     assert (layout.width, layout.height, layout.texel_shape) == (1, 1, (0, 2))

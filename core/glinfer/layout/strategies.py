@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from glinfer.ir import Shape, Size, ceil_div, hint, product, same_size
 from glinfer.layout.kinds import Kind
 
-#: A draw this wide keeps several of a rasteriser's tiles busy, and one this high fills their rows.
+#: Rasterisers shade blocks of up to 4 x 4 fragments, and deal a draw out to their cores in tiles of up to 64 x 64.
+#: So even a small draw should be several tiles wide, and whole blocks high.
+_BLOCK = 4
 _GOOD_WIDTH = 512
-_GOOD_HEIGHT = 32
 
 
 @dataclass(frozen=True)
@@ -50,15 +51,22 @@ def _keep_original_size(texel_shape: Shape, kind: Kind, max_size: int) -> tuple[
 
 
 def _whole_rows(texel_shape: Shape, kind: Kind, max_size: int) -> tuple[int, Size]:
-    """A power of two of the tensor's rows in each row of the texture, so that a loop along a row only moves x."""
+    """Some whole rows of the tensor in each row of the texture, so that a loop along a row only moves x."""
     count = product(texel_shape)
     row = next((n for n in reversed(texel_shape) if not same_size(n, 1)), 1)
-    if not isinstance(row, int) or row > max_size or (len(texel_shape) == 1 and row > _GOOD_WIDTH):
+    if not isinstance(row, int) or row > max_size or (same_size(count, row) and row > _GOOD_WIDTH // _BLOCK):
         row = 1
-    wanted = max(min(_GOOD_WIDTH, hint(count) // _GOOD_HEIGHT), math.isqrt(hint(count)))
-    width = row
-    while 2 * width <= max_size and (2 * width <= wanted or hint(count) > width * max_size):
-        width *= 2
+    texels = hint(count)
+    widest = min(max(_GOOD_WIDTH, math.isqrt(texels) + row), max_size) // row
+
+    def blocks_shaded(width: int) -> int:
+        return -(-width // _BLOCK) * -(-texels // (width * _BLOCK))
+
+    most = min(widest, -(-texels // (row * _BLOCK)))
+    widths = [row * n for n in range(most, most // 4, -1) if texels <= row * n * max_size]
+    if not isinstance(count, int):
+        widths = widths[:1]  # the widest has most room to grow
+    width = min(widths, key=blocks_shaded, default=max_size // row * row)
     return width, ceil_div(count, width)
 
 
