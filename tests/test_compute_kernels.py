@@ -134,3 +134,17 @@ def test_half_precision_halves_the_memory_and_keeps_wide_sums(compute_backend):
             assert_close(session.run(None, feeds), onnxruntime_run(model, feeds), tolerance)
             peaks[precision] = session._context.device.memory()[1]
     assert peaks["float16"] < 0.55 * peaks["float32"]
+
+
+def test_device_tensors_are_read_and_written_in_place(compute_backend):
+    body = "y = Concat<axis=0>(past, x) y_same = Identity(y) y_fed = Identity(past) y_sum = ReduceSum(y)"
+    model = make_model(body, {"past": ("float32", ["n", 8]), "x": ("float32", [1, 8])})
+    with glinfer.InferenceSession(model, backend=compute_backend, host_fallback=False) as session:
+        history, rows = [noise(2, 8)], noise(12, 8)
+        for n, row in enumerate(rows):
+            kept = ["y", "y_fed"] + ["y_same"] * (n % 2)
+            grown, *others = session.run(None, {"past": history[-1], "x": row[None]}, keep_on_device=kept)
+            want = np.concatenate([noise(2, 8), rows[: n + 1]])
+            assert_close(map(np.asarray, others), [want, want[:-1], want.sum(keepdims=True)])
+            history = [*history[-3:], grown]  # dropped ones give their buffers to later results
+            assert all(np.array_equal(np.asarray(old), want[: old.shape[0]]) for old in history)

@@ -105,9 +105,18 @@ class Schedule:
         self, size: Callable[[Tensor], int], kind: Callable[[Tensor], Hashable] = lambda _: None
     ) -> list[list[Tensor]]:
         """Group tensors of one kind that are never alive together, so that a group can share one allocation."""
+        # Largest first: a small tensor then never makes an allocation grow. Among equals, neither the earliest first
+        # nor the latest first is always better.
+        spans, sizes = self.lifetimes().items(), functools.cache(size)
+        orders = (sorted(order, key=lambda item: -sizes(item[0])) for order in (spans, reversed(spans)))
+        groupings = (self._first_fit(order, kind) for order in orders)
+        return min(groupings, key=lambda groups: sum(sizes(group[0]) for group in groups))
+
+    def _first_fit(
+        self, spans: list[tuple[Tensor, tuple[int, int]]], kind: Callable[[Tensor], Hashable]
+    ) -> list[list[Tensor]]:
         groups: dict[Hashable, list[tuple[list[Tensor], bytearray]]] = {}
-        # Largest first: a small tensor then never makes an allocation grow.
-        for tensor, (first, last) in sorted(self.lifetimes().items(), key=lambda item: -size(item[0])):
+        for tensor, (first, last) in spans:
             candidates = groups.setdefault(kind(tensor), [])
             free = next((group for group in candidates if group[1].find(1, first + 1, last + 2) < 0), None)
             if free is None:

@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import itertools
 import logging
 import os
 import threading
@@ -19,6 +20,7 @@ from glinfer_wgpu_gl._linking import Module
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("glinfer")
+_serials = itertools.count()
 _PROGRAMS_KEPT = 512
 #: Every device accepts offsets into a buffer that are multiples of this.
 ALIGNMENT = 256
@@ -28,7 +30,8 @@ class Resource:
     """An object of the driver's, which is freed when the last reference to it goes."""
 
     def __init__(self, driver: "Driver", kind: str, handle: Any, free: Callable[[Any], None], nbytes: int = 0) -> None:
-        self.handle, self.nbytes = handle, nbytes
+        #: Unlike a handle, the serial is never used again.
+        self.handle, self.nbytes, self.serial = handle, nbytes, next(_serials)
         driver.live[kind] += 1
 
         def release() -> None:
@@ -73,9 +76,8 @@ class Job:
     """All of one run, in order."""
 
     uploads: list[Transfer] = field(default_factory=list)
-    copies_in: list[Copy] = field(default_factory=list)
     dispatches: Sequence[Dispatch] = ()
-    copies_out: list[Copy] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
     downloads: list[Transfer] = field(default_factory=list)
 
 

@@ -16,7 +16,7 @@ from glinfer.errors import BackendError, UnsupportedError
 from glinfer.ir import Constant, Tensor
 from glinfer_wgpu_gl._driver import ALIGNMENT, CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
 from glinfer_wgpu_gl._launches import build_launches
-from glinfer_wgpu_gl._linking import Binding, link, writes_only_quads
+from glinfer_wgpu_gl._linking import link, writes_only_quads
 from glinfer_wgpu_gl._memory import BufferTensor
 from glinfer_wgpu_gl._shader import Launch
 from glinfer_wgpu_gl._storage import HALF, Format
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 #: Smaller constants are biases and scales, whose precision is worth more than their bytes.
 _HALVED_ELEMENTS = 4096
+_BINDINGS_KEPT = 1024
+#: The inputs and outputs of a run that lie in device tensors' own buffers, and so are not copied.
+_Placed = dict[Tensor, Resource]
 
 
 @dataclass
@@ -35,7 +38,7 @@ class _Replay:
     symbols: tuple[int, ...]
     generation: int
     dispatches: list[Dispatch]
-    owners: list[int]  # the step of each dispatch
+    owners: list[tuple[int, int]]  # the step of each dispatch, and its block of uniforms
     output_shapes: list[tuple[int, ...]]
 
 
@@ -54,6 +57,9 @@ class ComputeExecutable(Executable):
         self._groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
         self._slots = {tensor: slot for slot, group in enumerate(self._groups) for tensor in group}
         self._barriers = self._place_barriers()
+        self._written = {step.output for step in schedule.steps}
+        edge = {*schedule.inputs, *(output.tensor for output in schedule.outputs)}
+        self._at_the_edge = [[b.tensor for b in module.bindings if b.tensor in edge] for module in self._modules]
         self._weights: dict[Tensor, Resource] = {}
         with self._blaming_the_largest():
             self._programs = self._compile_and_upload()
@@ -66,31 +72,38 @@ class ComputeExecutable(Executable):
             -(-16 * max((m.uniform_vectors for m in self._modules), default=1) // ALIGNMENT) * ALIGNMENT
         )
         self._uniforms: Resource | None = None
-        self._bound: dict[tuple[int, int], Any] = {}
+        self._bound: dict[tuple[Any, ...], Any] = {}
         self._replay: _Replay | None = None
 
     def run(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor], keep: Sequence[bool]) -> list[Any]:
         replay = self._prepare(symbols)
-        job = self._job_for(inputs)
-        job.dispatches = replay.dispatches
+        job, placed = self._job_for(inputs)
+        outputs = list(zip(self._schedule.outputs, replay.output_shapes, keep, strict=True))
         results: list[Any] = []
-        for output, shape, kept in zip(self._schedule.outputs, replay.output_shapes, keep, strict=True):
-            buffer, form = self._buffer(output.tensor), self._formats[output.tensor]
+        for output, shape, kept in outputs:
             if kept:
-                nbytes = form.nbytes(math.prod(shape))
+                nbytes = self._formats[output.tensor].nbytes(math.prod(shape))
                 results.append(self._memory.tensor(shape, output.dtype, nbytes))
-                job.copies_out.append(Copy(buffer.handle, results[-1].buffer.handle, nbytes))
+                if output.tensor in self._written:
+                    placed.setdefault(output.tensor, results[-1].buffer)
             else:
                 results.append(np.empty(shape, output.dtype))
-                job.downloads.append(Transfer(buffer, results[-1], form.dtype))
+        for (output, shape, kept), result in zip(outputs, results, strict=True):
+            buffer, form = self._buffer(output.tensor, placed), self._formats[output.tensor]
+            if not kept:
+                job.downloads.append(Transfer(buffer, result, form.dtype))
+            elif buffer is not result.buffer:
+                job.copies.append(Copy(buffer.handle, result.buffer.handle, form.nbytes(math.prod(shape))))
+        job.dispatches = self._rebound(replay, placed)
         self._driver.submit(job)
         return results
 
     def profile(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> list[tuple[Step, float]]:
         replay = self._prepare(symbols)
-        self._driver.submit(self._job_for(inputs))
+        job, placed = self._job_for(inputs)
+        self._driver.submit(job)
         seconds = [0.0] * len(self.launches)
-        for owner, duration in zip(replay.owners, self._driver.time(replay.dispatches), strict=True):
+        for (owner, _), duration in zip(replay.owners, self._driver.time(self._rebound(replay, placed)), strict=True):
             seconds[owner] += duration
         timed = list(zip(self._schedule.steps, seconds, strict=True))
         if self._tilings.trial is not None:
@@ -164,18 +177,31 @@ class ComputeExecutable(Executable):
             writing.add(target)
         return barriers
 
-    def _buffer(self, tensor: Tensor) -> Resource:
-        return self._weights.get(tensor) or self._memory.scratch[self._slots[tensor]]
+    def _buffer(self, tensor: Tensor, placed: _Placed) -> Resource:
+        return placed.get(tensor) or self._weights.get(tensor) or self._memory.scratch[self._slots[tensor]]
 
-    def _job_for(self, inputs: Sequence[Array | DeviceTensor]) -> Job:
-        job = Job()
+    def _job_for(self, inputs: Sequence[Array | DeviceTensor]) -> tuple[Job, _Placed]:
+        job, placed = Job(), {}
         for tensor, value in zip(self._schedule.inputs, inputs, strict=True):
-            buffer, form = self._buffer(tensor), self._formats[tensor]
             if isinstance(value, BufferTensor) and value.driver is self._driver:
-                job.copies_in.append(Copy(value.buffer.handle, buffer.handle, form.nbytes(math.prod(value.shape))))
+                placed[tensor] = value.buffer
             else:
-                job.uploads.append(Transfer(buffer, np.asarray(value), form.dtype))
-        return job
+                job.uploads.append(Transfer(self._buffer(tensor, {}), np.asarray(value), self._formats[tensor].dtype))
+        return job, placed
+
+    def _rebound(self, replay: _Replay, placed: _Placed) -> list[Dispatch]:
+        """The dispatches, with those that touch a device tensor bound to its own buffer."""
+        if not placed:
+            return replay.dispatches
+        if len(self._bound) > _BINDINGS_KEPT + 2 * len(replay.dispatches):
+            self._bound.clear()
+        dispatches = replay.dispatches.copy()
+        for position, (owner, block) in enumerate(replay.owners):
+            if touched := self._at_the_edge[owner]:
+                key = (owner, block, *[placed[x].serial if x in placed else None for x in touched])
+                program, _, *rest = dispatches[position]
+                dispatches[position] = Dispatch(program, self._bound.get(key) or self._bind(key, placed), *rest)
+        return dispatches
 
     def _prepare(self, symbols: tuple[int, ...]) -> _Replay:
         self._driver.check_alive()
@@ -194,7 +220,7 @@ class ComputeExecutable(Executable):
         self._replay = _Replay(symbols, self._memory.generation, dispatches, owners, shapes)
         return self._replay
 
-    def _dispatches(self, symbols: tuple[int, ...]) -> tuple[list[Dispatch], list[int]]:
+    def _dispatches(self, symbols: tuple[int, ...]) -> tuple[list[Dispatch], list[tuple[int, int]]]:
         """Cut each launch into dispatches within the limits, and write their uniforms."""
         numbers, budget, most = self._launches_at(*symbols), self._limits.submission_flops, self._limits.groups
         blocks: dict[tuple[int, ...], int] = {}
@@ -215,9 +241,9 @@ class ComputeExecutable(Executable):
         dispatches = []
         for owner, block, groups, barrier, starts in cuts:
             rows = -(-groups // most)
-            bound = self._bound.get((owner, block)) or self._bind(owner, block)
+            bound = self._bound.get((owner, block)) or self._bind((owner, block), {})
             dispatches.append(Dispatch(self._programs[owner], bound, -(-groups // rows), rows, barrier, starts))
-        return dispatches, [cut[0] for cut in cuts]
+        return dispatches, [cut[:2] for cut in cuts]
 
     def _write_uniforms(self, blocks: list[tuple[int, ...]]) -> None:
         table = np.zeros((max(len(blocks), 1), self._uniform_bytes // 4), np.int32)
@@ -228,16 +254,17 @@ class ComputeExecutable(Executable):
             self._bound.clear()
         self._driver.write(self._uniforms, table)
 
-    def _bind(self, owner: int, block: int) -> Any:
+    def _bind(self, key: tuple[Any, ...], placed: _Placed) -> Any:
+        """`key` is a step, its block of uniforms, and whatever else tells these bindings from others."""
         assert self._uniforms is not None
+        owner, block = key[:2]
         uniforms = Range(self._uniforms, block * self._uniform_bytes, self._uniform_bytes)
-        storage = [self._range(binding) for binding in self._modules[owner].bindings]
-        bound = self._bound[owner, block] = self._driver.bind(self._programs[owner], uniforms, storage)
+        storage = []
+        for binding in self._modules[owner].bindings:
+            buffer, offset = self._buffer(binding.tensor, placed), binding.piece * self._piece_bytes
+            storage.append(Range(buffer, offset, min(buffer.nbytes - offset, self._piece_bytes)))
+        bound = self._bound[key] = self._driver.bind(self._programs[owner], uniforms, storage)
         return bound
-
-    def _range(self, binding: Binding) -> Range:
-        buffer, offset = self._buffer(binding.tensor), binding.piece * self._piece_bytes
-        return Range(buffer, offset, min(buffer.nbytes - offset, self._piece_bytes))
 
 
 def _name(step: Step) -> str:

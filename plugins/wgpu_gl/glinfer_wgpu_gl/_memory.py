@@ -103,8 +103,8 @@ class Memory:
     def _recycle(self, buffer: Resource) -> None:
         if not self._closed:
             # Those too small for what is now being dropped belong to sizes that have been outgrown.
-            recent = self._spare[-_SPARE_BUFFERS:]
-            self._spare = [*(b for b in recent if not buffer.nbytes // 2 <= b.nbytes < buffer.nbytes * 0.9), buffer]
+            low, high = buffer.nbytes // 2, buffer.nbytes * 9 // 10
+            self._spare = [b for b in self._spare[-_SPARE_BUFFERS:] if not low <= b.nbytes < high] + [buffer]
 
     def _freed(self, nbytes: int) -> None:
         self.held -= nbytes

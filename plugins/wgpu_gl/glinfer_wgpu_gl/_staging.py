@@ -1,6 +1,7 @@
 """Moves arrays in and out of mapped memory. One core cannot keep up with the bus, so large copies use several."""
 
 import functools
+import mmap
 import os
 import queue
 import threading
@@ -33,15 +34,17 @@ class _Threads(Executor):
 
     def _serve(self) -> None:
         while True:
-            _settle(*self._jobs.get())
+            self._do_next()
 
-
-def _settle(future: Future[Any], work: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
+    def _do_next(self) -> None:
+        future, work = self._jobs.get()
+        if future.set_running_or_notify_cancel():
+            try:
+                result = work()
+                del work  # the caller may free a weight as soon as it has the result
+                future.set_result(result)
+            except BaseException as error:
+                future.set_exception(error)
 
 
 @functools.cache
@@ -64,6 +67,13 @@ def offsets_of(transfers: Sequence[Transfer]) -> list[int]:
 def stage(transfer: Transfer, mapped: Array) -> Iterator[int]:
     """Copy an array into mapped bytes. Yields how many bytes are in place, so that they can be sent meanwhile."""
     return _copy(_view(transfer, mapped), transfer.array, transfer.stored.itemsize)
+
+
+def fault_in(downloads: Sequence[Transfer]) -> None:
+    """Touch the pages of new arrays while the device is busy, since that takes longer than filling them."""
+    for download in downloads:
+        if download.array.nbytes >= _SHARE_BYTES:
+            download.array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
 
 
 def unstage(transfer: Transfer, mapped: Array) -> None:

@@ -1,5 +1,6 @@
 """How elements lie in a buffer, and the shader functions that read and write them."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +39,7 @@ class Format:
         decodable = not dtypes.is_float(dtype) or dtype in (dtypes.FLOAT16, dtypes.BFLOAT16)
         return Format(dtype) if decodable else Format.wide(dtype)
 
-    @property
+    @functools.cached_property
     def bits(self) -> int:
         if dtypes.is_integer(self.dtype):
             low, high = dtypes.integer_range(self.dtype)

@@ -18,7 +18,7 @@ from glinfer_wgpu_gl._gl import api
 from glinfer_wgpu_gl._gl.programs import build_programs
 from glinfer_wgpu_gl._limits import TYPICAL_CORES, Limits
 from glinfer_wgpu_gl._linking import Module
-from glinfer_wgpu_gl._staging import offsets_of, stage, transfer_bytes, unstage
+from glinfer_wgpu_gl._staging import fault_in, offsets_of, stage, transfer_bytes, unstage
 
 _SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
 _DISCRETE = ("nvidia", "geforce", "radeon rx", "radeon pro", "instinct", "arc(tm) a", "arc(tm) b")
@@ -124,10 +124,8 @@ class GlDriver(Driver):
     def submit(self, job: Job) -> None:
         self.check_alive()
         self._upload(job.uploads)
-        for copy in job.copies_in:
-            self.copy(copy)
         self.dispatch(job.dispatches)
-        for copy in job.copies_out:
+        for copy in job.copies:
             self.copy(copy)
         self._download_and_wait(job.downloads)
 
@@ -199,13 +197,15 @@ class GlDriver(Driver):
             for download, offset in zip(downloads, offsets, strict=False):
                 gl.BindBuffer(api.COPY_READ_BUFFER, download.buffer.handle)
                 gl.GetBufferSubData(api.COPY_READ_BUFFER, 0, transfer_bytes(download), mapped.ctypes.data + offset)
-        self._wait()
+        self._wait(downloads)
         for download, offset in zip(downloads, offsets, strict=False):
             unstage(download, mapped[offset:])
 
-    def _wait(self) -> None:
+    def _wait(self, downloads: Sequence[Transfer]) -> None:
         gl = self.gl
         fence = gl.FenceSync(api.COMMANDS_COMPLETE, 0)
+        gl.Flush()
+        fault_in(downloads)
         while (status := gl.ClientWaitSync(fence, api.FLUSH_COMMANDS, _WAIT_NANOSECONDS)) == api.TIMEOUT_EXPIRED:
             self.check("running")
         gl.DeleteSync(fence)

@@ -28,7 +28,7 @@ from glinfer_wgpu_gl._driver import (
 )  # fmt: skip
 from glinfer_wgpu_gl._limits import TYPICAL_CORES, Limits
 from glinfer_wgpu_gl._linking import Module
-from glinfer_wgpu_gl._staging import offsets_of, stage, threads, transfer_bytes, unstage
+from glinfer_wgpu_gl._staging import fault_in, offsets_of, stage, threads, transfer_bytes, unstage
 from glinfer_wgpu_gl._storage import Format
 from glinfer_wgpu_gl._wgpu import native
 
@@ -155,7 +155,6 @@ class WgpuDriver(Driver):
         self._probe()
         encoder = self.device.create_command_encoder()
         upload = self._stage_uploads(job.uploads, encoder) if job.uploads else None
-        _copy(encoder, job.copies_in)
         starts = [
             0,
             *(n for n, dispatch in enumerate(job.dispatches) if dispatch.starts_submission),
@@ -167,12 +166,14 @@ class WgpuDriver(Driver):
                 encoder = self.device.create_command_encoder()
             if end > start:
                 native.encode(encoder.begin_compute_pass(), job.dispatches[start:end])
-        _copy(encoder, job.copies_out)
+        for copy in job.copies:
+            encoder.copy_buffer_to_buffer(copy.source, 0, copy.target, 0, copy.nbytes)
         offsets = offsets_of(job.downloads)
         download = self._staging_buffer(_DOWNLOAD, offsets[-1]) if job.downloads else None
         for transfer, offset in zip(job.downloads, offsets, strict=False):
             encoder.copy_buffer_to_buffer(transfer.buffer.handle, 0, download, offset, transfer_bytes(transfer))
         self.device.queue.submit([encoder.finish()])
+        fault_in(job.downloads)
         self._wait(download, offsets[-1], upload)
         if download is not None:
             mapped = self._mapper.view(download, offsets[-1])
@@ -236,7 +237,7 @@ class WgpuDriver(Driver):
         self._check_foreign(foreign, "COPY_SRC")
         actual = shape_of_buffer(foreign.size, dtype, shape)
         buffer = self.allocate(Format.wide(dtype).nbytes(math.prod(actual)))
-        self.submit(Job(copies_in=[Copy(foreign, buffer.handle, foreign.size)]))
+        self.submit(Job(copies=[Copy(foreign, buffer.handle, foreign.size)]))
         return buffer, actual
 
     def export_to(self, foreign: Any, buffer: Resource, dtype: DType, shape: tuple[int, ...]) -> None:
@@ -245,15 +246,10 @@ class WgpuDriver(Driver):
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes > foreign.size:
             raise InputError(f"the output has {nbytes} bytes, and the buffer only {foreign.size}")
-        self.submit(Job(copies_out=[Copy(buffer.handle, foreign, nbytes)]))
+        self.submit(Job(copies=[Copy(buffer.handle, foreign, nbytes)]))
 
     def _check_foreign(self, foreign: Any, usage: str) -> None:
         if not isinstance(foreign, wgpu.GPUBuffer) or foreign._device is not self.device:
             raise InputError("expected a buffer of the device that the session was given as wgpu_device")
         if not foreign.usage & getattr(_USAGE, usage):
             raise InputError(f"the buffer must have the usage {usage}")
-
-
-def _copy(encoder: Any, copies: Sequence[Copy]) -> None:
-    for copy in copies:
-        encoder.copy_buffer_to_buffer(copy.source, 0, copy.target, 0, copy.nbytes)
