@@ -210,6 +210,7 @@ def test_the_context_must_be_current_and_alive(context):
         pool.submit(session.run, None, {"x": X}).result()
     other = new_context()
     foreign = other.buffer(X.tobytes())
+    open_in(other).run(None, {"x": X})  # so that the two contexts have objects of the same names
     with pytest.raises(BackendError, match="not the current one"):
         session.run(None, {"x": X})
     other.release()

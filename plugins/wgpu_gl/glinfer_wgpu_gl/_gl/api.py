@@ -44,7 +44,7 @@ _SIGNATURES = {
     "GetString": "tu", "GetTexImage": "vuiuup", "LinkProgram": "vu", "MapBufferRange": "pussu",
     "MaxShaderCompilerThreadsARB": "vu", "MemoryBarrier": "vu", "PixelStorei": "vui", "ProgramBinary": "vuupi",
     "ProgramParameteri": "vuui", "QueryCounter": "vuu", "ShaderSource": "vuipp", "TexSubImage2D": "vuiiiiiuup",
-    "UseProgram": "vu", "IsSync": "bp",
+    "UseProgram": "vu", "IsShader": "bu", "GetShaderSource": "vuipp",
 }  # fmt: skip
 #: The calls that may wait. The others keep the interpreter's lock, since giving it up costs more than they do.
 _WAITING = ("ClientWaitSync", "GetProgramiv", "BufferSubData", "GetBufferSubData", "LinkProgram", "GetQueryObjectui64v")

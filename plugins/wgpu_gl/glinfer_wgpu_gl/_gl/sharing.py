@@ -1,8 +1,10 @@
 """Living in the caller's own context: its buffers and textures, and its state put back as it was."""
 
 import contextlib
+import ctypes
 import math
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -55,8 +57,9 @@ class _BorrowedDriver(GlDriver):
         self._thread = threading.get_ident()
         self._depth = 0
         self._reorder: dict[str, Resource] = {}
-        # No portable call says which context is current, but only this one knows this fence.
-        self._mark = self.gl.FenceSync(api.COMMANDS_COMPLETE, 0)
+        # No portable call says which context is current, but only this one has a shader with this text.
+        self._mark, self._mark_text = self.gl.CreateShader(api.COMPUTE_SHADER), f"// {uuid.uuid4()}".encode()
+        self.gl.ShaderSource(self._mark, 1, ctypes.byref(ctypes.c_char_p(self._mark_text)), None)
 
     def call(self, function: Callable[[], _Result]) -> _Result:
         if threading.get_ident() != self._thread:
@@ -65,10 +68,16 @@ class _BorrowedDriver(GlDriver):
             return function()
         self.lost |= _is_released(self.context)
         self.check_alive()
-        if not self.gl.IsSync(self._mark):
+        if not self._is_current():
             raise BackendError("the session's context is not the current one: use the session inside `with context:`")
         with self._state_kept():
             return super().call(function)
+
+    def _is_current(self) -> bool:
+        text = ctypes.create_string_buffer(len(self._mark_text) + 1)
+        if self.gl.IsShader(self._mark):
+            self.gl.GetShaderSource(self._mark, len(text), None, text)
+        return text.value == self._mark_text
 
     def trim(self) -> None:
         super().trim()
