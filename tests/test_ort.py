@@ -118,6 +118,17 @@ def test_glinfers_own_options():
     assert not ort.InferenceSession(MODEL, options).glinfer_session._context.host_fallback
 
 
+def test_set_seed_repeats_a_session_but_not_a_node(monkeypatch):
+    def draw():
+        return ort.InferenceSession(model).run(None, {"x": X})
+
+    model = make_model("y0 = RandomNormalLike(x) y1 = RandomNormalLike(x)", {"x": X})
+    monkeypatch.setattr(ort._module, "_seed", None)
+    assert not np.array_equal(draw(), draw())
+    ort.set_seed(7)
+    assert np.array_equal(draw(), draw()) and not np.array_equal(*draw())
+
+
 def test_what_would_change_the_answer_is_refused():
     with pytest.raises(glinfer.GlinferError, match="weights"):
         ort.SessionOptions().add_initializer("w", ort.OrtValue.ortvalue_from_numpy(X))
@@ -129,6 +140,8 @@ INSTALLED = """
 import importlib.metadata, importlib.util, sys
 import glinfer.ort
 glinfer.ort.install()
+from onnxruntime.quantization import quant_utils  # the real package's
+assert quant_utils.InferenceSession is glinfer.ort.InferenceSession
 sys.path[:] = []  # as if the real one were not there
 
 import onnxruntime
@@ -139,7 +152,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf, NoSuchF
 
 assert onnxruntime is glinfer.ort and InferenceSession is glinfer.ort.InferenceSession
 assert state is _pybind_state and state.get_available_providers() == onnxruntime.get_available_providers()
-assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.training")
+assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.absent")
 assert importlib.metadata.version("onnxruntime") == onnxruntime.__version__
 """
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import random
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -154,6 +155,10 @@ class InferenceSession:
         import asyncio  # slow to import, and free once a loop is running
 
         return await asyncio.to_thread(self.run, output_names, input_feed, keep_on_device=keep_on_device, into=into)
+
+    def _seed_from(self, seeds: random.Random | None) -> None:
+        """Before the first run, say where random operators that have no seed take one."""
+        self._context.options = {**self._context.options, "seeds": seeds}
 
     def _known(self, output_names: Iterable[str]) -> tuple[str, ...]:
         names = several(output_names)

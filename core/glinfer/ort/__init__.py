@@ -13,6 +13,8 @@ from glinfer.ort._module import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_global_thread_pool_sizes,
+    set_seed,
 )
 from glinfer.ort._options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from glinfer.ort._session import InferenceSession
@@ -24,4 +26,5 @@ __all__ = [
     "NodeArg", "OrtValue", "RunOptions", "SessionOptions", "capi", "disable_telemetry_events",
     "enable_telemetry_events", "get_all_providers", "get_available_providers", "get_device", "get_version_string",
     "install", "preload_dlls", "set_default_logger_severity", "set_default_logger_verbosity",
+    "set_global_thread_pool_sizes", "set_seed",
 ]  # fmt: skip

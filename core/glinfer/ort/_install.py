@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 #: The release of onnxruntime whose interface this follows. Clients compare it.
@@ -13,8 +14,11 @@ _CAPI_MODULES = ("_pybind_state", "onnxruntime_inference_collection", "onnxrunti
 
 def install() -> None:
     """Make `import onnxruntime` give `glinfer.ort`. Call it before importing the code that uses onnxruntime."""
-    capi = sys.modules["glinfer.ort.capi"]
-    sys.modules["onnxruntime"] = sys.modules["glinfer.ort"]
+    ort, capi = sys.modules["glinfer.ort"], sys.modules["glinfer.ort.capi"]
+    # Clients such as Optimum import onnxruntime's Python tools, which are taken from the real package if it is there.
+    if real := PathFinder.find_spec("onnxruntime"):
+        ort.__path__ = [*dict.fromkeys([*ort.__path__, *(real.submodule_search_locations or ())])]
+    sys.modules["onnxruntime"] = ort
     sys.modules["onnxruntime.capi"] = capi
     sys.modules.update({f"onnxruntime.capi.{name}": capi for name in _CAPI_MODULES})
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):

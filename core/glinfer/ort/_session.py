@@ -13,7 +13,7 @@ import glinfer
 from glinfer._frontend.files import ModelSource
 from glinfer._session.interface import ModelMetadata, NodeArg
 from glinfer.errors import GlinferError, InputError
-from glinfer.ort._module import CPU_PROVIDER, PROVIDER
+from glinfer.ort._module import CPU_PROVIDER, PROVIDER, seeds
 from glinfer.ort._options import RunOptions, SessionOptions
 from glinfer.ort._values import IOBinding, OrtValue, unwrapped
 
@@ -50,7 +50,10 @@ class InferenceSession:
         source = self._model_bytes if self._model_bytes is not None else str(self._model_path)
         #: The `glinfer.InferenceSession` underneath.
         self.glinfer_session = glinfer.InferenceSession(source, **defaults | options)
+        self.glinfer_session._seed_from(seeds())
         self._provider_options = {PROVIDER: options, CPU_PROVIDER: {}}
+        self._inputs_meta, self._outputs_meta = self.get_inputs(), self.get_outputs()
+        self._model_meta = self.get_modelmeta()
 
     def get_inputs(self) -> list[NodeArg]:
         return self.glinfer_session.get_inputs()

@@ -28,6 +28,8 @@ def _checked(shape: Sequence[int]) -> Sequence[int]:
 def _generator(info: NodeInfo, seed: float | None) -> np.random.RandomState:
     # RandomState, unlike Generator, promises the same stream in every version of NumPy.
     if "generator" not in info.state:
+        if seed is None and (seeds := info.options.get("seeds")):
+            seed = seeds.getrandbits(32)
         info.state["generator"] = np.random.RandomState(None if seed is None else int(seed) % 2**32)
     generator: np.random.RandomState = info.state["generator"]
     return generator
