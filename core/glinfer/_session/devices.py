@@ -14,7 +14,7 @@ from glinfer.errors import BackendError, GlinferError, InputError
 
 _KINDS = ("discrete", "integrated", "software", "host")
 _GPU_BACKENDS = frozenset({"gl", "wgpu", "webgl", "webgl1", "webgl2", "gl33"})
-_INSTALL = 'pip install "glinfer[gl]"'
+_INSTALL = 'pip install ".[gl]" in a checkout of glinfer'
 _warned: set[str] = set()
 
 
@@ -79,7 +79,7 @@ class _Search:
                 continue
             if info.kind in ("software", "host") and self._options["device"] is None and info.kind not in _warned:
                 _warned.add(info.kind)
-                _warn(f"glinfer found no GPU, and runs slowly on {info.name} ({backend.name}). {self._cure()}")
+                _warn(f"glinfer found no GPU, and runs slowly on {info.name} ({backend.name}). {self._cure(1)}")
             return device
         raise BackendError(f"no device could be opened. {self._cure()}")
 
@@ -108,12 +108,13 @@ class _Search:
             raise error  # the next backend shares the driver that the fork broke, and numpy would hide the mistake
         self._reasons[backend.name] = str(error) if isinstance(error, GlinferError) else repr(error)
 
-    def _cure(self) -> str:
+    def _cure(self, reasons_shown: int | None = None) -> str:
         if _GPU_BACKENDS & self._registry.backends.keys():
             cure = "Install your GPU's driver; `glinfer doctor` says what is missing"
         else:
             cure = f"Add the GPU backends with {_INSTALL}"
-        return self._registry.explain(". ".join([cure, *(f"{name}: {why}" for name, why in self._reasons.items())]))
+        reasons = [f"{name}: {why}" for name, why in self._reasons.items()]
+        return self._registry.explain(". ".join([cure, *reasons[:reasons_shown]]))
 
 
 def _warn(message: str) -> None:
