@@ -61,6 +61,20 @@ def test_generated_inputs_share_named_sizes_and_guesses_are_reported(caplog):
 
 
 @pytest.mark.parametrize(
+    ("dims", "shapes", "shape"),
+    [
+        (["n", 3, "h", "w"], {}, (1, 3, 224, 224)),
+        (["n", "h", "w", 1], {}, (1, 224, 224, 1)),
+        (["n", 4, "past", 8], {}, (1, 4, 1, 8)),
+        (["n", 3], {"": (5, 3)}, (5, 3)),
+    ],
+)
+def test_free_sizes_are_guessed(dims, shapes, shape):
+    model = make_model("y = Neg(x)", {"x": ("float32", dims)})
+    assert diagnostics.inspect(model, shapes=shapes, backend="numpy").inputs == {"x": shape}
+
+
+@pytest.mark.parametrize(
     ("keywords", "culprit"),
     [
         ({"shapes": {"z": (1,)}}, "'z'"),
@@ -85,6 +99,11 @@ def test_profile_counts_the_work_of_a_product(backend):
     assert product.flops_per_second == pytest.approx(product.flops / product.seconds)
     spans = [event for event in json.loads(json.dumps(report.trace()))["traceEvents"] if event["ph"] == "X"]
     assert spans[-1]["ts"] + spans[-1]["dur"] == pytest.approx(report.seconds * 1e6)
+
+
+def test_profile_counts_only_the_rows_that_are_gathered(backend):
+    model = make_model("y = Gather(table, ids)", {"ids": ("int32", [3])}, {"table": noise(100, 16)})
+    assert 2 * 3 * 16 * 4 <= max(x.bytes for x in diagnostics.profile(model, backend=backend, runs=1).kernels) < 1000
 
 
 @pytest.mark.parametrize("oracle", ["onnxruntime", "reference"])

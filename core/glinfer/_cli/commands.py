@@ -14,7 +14,7 @@ from glinfer.hooks import Command
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, equals, sizes = text.rpartition("=")
     parts = sizes.strip("[]() ").replace("x", " ").replace(",", " ").split()
-    if not equals or not all(part.isdecimal() for part in parts):
+    if not (equals or parts) or not all(part.isdecimal() for part in parts):
         raise argparse.ArgumentTypeError(f"expected NAME=1,3,224,224, not {text!r}")
     return name, tuple(map(int, parts))
 
@@ -44,7 +44,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
 
     parser.add_argument("model", type=Path, help="an ONNX file")
     repeated("-i", "--input", metavar="[NAME=]FILE", help="one input in an .npy file, or several in an .npz")
-    repeated("--shape", type=_shape, metavar="NAME=1,3,224,224", help="generate an input of this shape")
+    repeated("--shape", type=_shape, metavar="[NAME=]1,3,224,224", help="generate an input of this shape")
     parser.add_argument("--backend", default="auto", help="one of those that `glinfer devices` lists (default: auto)")
     parser.add_argument("--device", help="a device's index, or part of its name")
     repeated("--option", type=_option, metavar="NAME=VALUE", help="a session option, such as precision=float16")

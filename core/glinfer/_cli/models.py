@@ -18,7 +18,7 @@ from glinfer._session import InferenceSession
 from glinfer.backend import DeviceInfo
 from glinfer.diagnostics._trial import open_trial
 from glinfer.dtypes import Array
-from glinfer.errors import GlinferError
+from glinfer.errors import GlinferError, InputError
 
 _NODES_SHOWN, _VALUES_SHOWN = 6, 6
 
@@ -38,6 +38,9 @@ def run(arguments: Namespace) -> None:
             compute(trial.session, trial.feeds)
     else:
         with InferenceSession(arguments.model, **options) as session:
+            lacking = [x.name for x in session.get_inputs() if "optional" not in x.type]
+            if lacking and not inputs:
+                raise InputError(f"give the inputs {lacking} with -i, or generate them with --shape")
             compute(session, inputs)
 
 

@@ -51,7 +51,10 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         grid.add_column(title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold")
     for row in rows:
         grid.add_row(*(text.Text(printable(cell)) for cell in row))
-    console.Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS).print(grid)
+    screen = console.Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
+    with screen.capture() as drawn:
+        screen.print(grid)
+    print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
 
 
 def megabytes(count: int) -> str:

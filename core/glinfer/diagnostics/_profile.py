@@ -10,7 +10,7 @@ from glinfer._frontend.files import ModelSource
 from glinfer.backend import DeviceInfo, Step
 from glinfer.diagnostics._trial import Inputs, Shapes, Trial, open_trial
 from glinfer.errors import InputError
-from glinfer.ir import Expr, Map, Reduce, Size, product, walk
+from glinfer.ir import Expr, Map, Reduce, Size, Tensor, loads, product, walk
 from glinfer.tensor import Attention, Conv, MatMul, Norm, Softmax
 
 _ROW_OPERATIONS = 5  # for each element of a softmax or a normalisation
@@ -18,7 +18,7 @@ _ROW_OPERATIONS = 5  # for each element of a softmax or a normalisation
 
 @dataclass(frozen=True)
 class Timing:
-    """One kernel's totals over the `calls` of one run. `bytes` counts each tensor that it reads or writes once."""
+    """One kernel's totals over the `calls` of one run. `bytes` counts each element that it can read or write once."""
 
     kernel: str
     nodes: tuple[str, ...]
@@ -78,7 +78,9 @@ def profile_of(trial: Trial, runs: int) -> Profile:
         if plan.schedule is None or plan.executable is None:
             return
         for step, seconds in plan.executable.profile(symbols, plan.inputs(values)):
-            flops, moved = plan.schedule.guards.evaluator([_flops(step), _bytes(step)])(*symbols)
+            evaluate = plan.schedule.guards.evaluator
+            (flops,) = evaluate([_flops(step)])(*symbols)
+            moved = sum(min(evaluate(bounds)(*symbols)) for bounds in _bytes(step))
             tally = tallies[-1].setdefault(step, _Tally())
             tally.seconds.append(seconds)
             tally.flops += flops
@@ -100,8 +102,16 @@ def _timing(step: Step, runs: list[_Tally]) -> Timing:
     return Timing(step.kernel.name, step.origin, len(last.seconds), seconds, last.flops, last.bytes, *rates)
 
 
-def _bytes(step: Step) -> Size:
-    return sum(x.size * x.dtype.itemsize for x in (*step.inputs, step.output))
+def _bytes(step: Step) -> list[tuple[Size, Size]]:
+    """Two bounds on the bytes moved of each tensor: all of it, and what its loads can reach, as in a large table."""
+    parts: list[tuple[Any, Size]] = [(step.primitive, step.output.size), (step.epilogue, step.output.size)]
+    parts += [(fused, operand.size) for operand, fused in step.operands.items()]
+    reach: dict[Tensor, Size] = {step.output: step.output.size}
+    for part, count in parts:
+        for load in loads(part.body) if isinstance(part, Map | Reduce) else ():
+            each = product(part.extents) if isinstance(part, Reduce) else 1
+            reach[load.value] = reach.get(load.value, 0) + count * each
+    return [(x.size * x.dtype.itemsize, count * x.dtype.itemsize) for x, count in reach.items()]
 
 
 def _flops(step: Step) -> Size:

@@ -19,6 +19,7 @@ Inputs: TypeAlias = Mapping[str, Any] | None
 Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
 
 _log = logging.getLogger("glinfer")
+_CHANNELS, _PICTURE_SIDE = (1, 3, 4), 224
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ def complete_inputs(
 ) -> tuple[dict[str, Any], str]:
     """All the inputs, and a sentence on the sizes that had to be guessed, if any were."""
     declared = {value.name: value for value in session.get_inputs()}
+    if "" in shapes:  # as in `--shape 1,3,224,224`
+        if len(declared) != 1:
+            raise InputError(f"say which of the inputs {list(declared)} has the shape {list(shapes[''])}")
+        shapes = {name or next(iter(declared)): shape for name, shape in shapes.items()}
     for name in shapes:
         if name not in declared:
             raise InputError(f"a shape is given for {name!r}, but the inputs are {list(declared)}")
@@ -72,11 +77,21 @@ def complete_inputs(
             continue
         dims: Sequence[Any] = shapes.get(name, value.shape)
         sizes = [named_sizes.get(dim) if isinstance(dim, str) else dim for dim in dims]
-        shape = [1 if size is None else size for size in sizes]
+        shape = _guess(sizes)
         if None in sizes:
             guessed.append(f"{name!r} as {shape}")
         feeds[name] = _generate(name, value.type, shape, random)
-    return feeds, f"no shape was given, so free sizes were taken as 1: {', '.join(guessed)}" if guessed else ""
+    return feeds, f"no shape was given, so free sizes were guessed: {', '.join(guessed)}" if guessed else ""
+
+
+def _guess(sizes: Sequence[int | None]) -> list[int]:
+    """A free size is 1, except in the picture of an image with its channels first or last."""
+    picture: tuple[int, ...] = ()
+    if len(sizes) == 4:
+        picture = (2, 3) if sizes[1] in _CHANNELS else (1, 2) if sizes[3] in _CHANNELS else ()
+    free = [axis for axis, size in enumerate(sizes) if size is None]
+    side = _PICTURE_SIDE if set(picture) <= set(free) else 1
+    return [(side if axis in picture else 1) if size is None else size for axis, size in enumerate(sizes)]
 
 
 def _generate(name: str, onnx_type: str, shape: Sequence[int], random: np.random.Generator) -> Array:
