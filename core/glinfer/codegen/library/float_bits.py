@@ -63,7 +63,8 @@ float div_float(float a, float b) {
     float inverse = 1.0 / float(divisor);
     uint guess = uint(float(dividend) * inverse * 16777216.0);
     int rest = int((dividend << 24u) - (guess * divisor));
-    float quotient = (float(guess) + float(rest) * inverse) * 2.9802322387695312e-8;
+    // Left in view, NVIDIA's compiler would apply this small factor last, after an overflow.
+    float quotient = opaque_float((float(guess) + float(rest) * inverse) * 2.9802322387695312e-8);
     // Powers of two near a and 2 / b, which also bring in the zeros and infinities. The larger is applied first.
     uint a_power = a_bits & 0x7f800000u;
     uint b_power = 0x7f800000u - (b_bits & 0x7f800000u);
