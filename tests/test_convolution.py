@@ -64,6 +64,15 @@ def test_max_pool_names_the_first_of_equal_maxima(order):
     check("numpy", body, {"x": noise(2, 2, 3, 4, 5).astype(np.int8)})
 
 
+@pytest.mark.parametrize(("opset", "length", "last"), [(19, 6, 1), (22, 6, 2 / 3), (22, 7, 1)])
+def test_a_window_that_hangs_over_the_pads_counts_whole_from_opset_22(opset, length, last, caplog):
+    feeds = {"x": np.ones((1, 1, length), np.float32)}
+    body = "y = AveragePool<kernel_shape=[3], strides=[2], ceil_mode=1, count_include_pad=1>(x)"
+    got = glinfer.InferenceSession(make_model(body, feeds, opset=opset), backend="numpy").run(None, feeds)
+    assert_close(got, [np.float32([[[1, 1, last]]])])
+    assert ("onnxruntime and PyTorch" in caplog.text) == (last != 1)
+
+
 def test_pools_of_old_opsets():
     body = """
         y1 = MaxPool<kernel_shape=[3], strides=[2], auto_pad="SAME_UPPER">(x)

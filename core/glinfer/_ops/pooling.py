@@ -1,5 +1,6 @@
 """Pooling over a sliding window, or over all of the spatial axes."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,12 @@ from glinfer._ops.sliding import Slide, Window, is_inside, slides_over
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError
-from glinfer.ir import ReduceOp, as_index, flatten, identity_of, same_shape, unflatten
+from glinfer.ir import ReduceOp, as_index, flatten, hint, identity_of, same_shape, unflatten
 from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table()
+
+_log = logging.getLogger("glinfer")
 
 
 def _pool(op: ReduceOp, x: Tensor, window: Window) -> Tensor:
@@ -85,6 +88,20 @@ def average_pool(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> T
         return total[i] / math.prod(counts)
 
     return T.map(total.shape, mean)
+
+
+@OPERATORS.op("AveragePool", since=22)
+def average_pool_of_whole_windows(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
+    """ONNX's tests of this opset count as padding what `ceil_mode` adds past the pads."""
+    if not count_include_pad:
+        return average_pool(x, **geometry)
+    window = Window.over(x.shape[2:], **geometry)
+    if any(hint(s.source(s.places - 1, s.taps - 1) - s.length - s.after) >= 0 for s in window):
+        _log.warning(
+            "AveragePool with ceil_mode and count_include_pad divides by its whole window from opset 22, as ONNX's "
+            "tests require. For the edges that onnxruntime and PyTorch give, export to an older opset."
+        )
+    return _pool("add", x, window) / T.product(window.taps)
 
 
 def _taps_counted(slide: Slide, place: Expr, with_padding: bool) -> Any:

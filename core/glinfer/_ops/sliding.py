@@ -43,7 +43,7 @@ class Slide:
         """How much the window covers in `length` places, for an operator that runs it backwards."""
         return (self.length - 1) * self.stride + self.reach
 
-    def source(self, place: Expr | int, tap: Expr | int) -> Any:
+    def source(self, place: Expr | Size, tap: Expr | Size) -> Any:
         """Where a tap of the window reads. That may be in the padding."""
         return place * self.stride + tap * self.dilation - self.before
 
