@@ -14,8 +14,9 @@ from glinfer.backend import Kernel
 
 tilings = pytest.importorskip("glinfer_wgpu_gl._kernels.tilings")
 
+ALL_TILINGS = tilings.SHAPES + tilings.SHALLOW_SHAPES
 LARGE_GPU = {"cores": 132}
-SMALL_GPU = {"cores": 1, "invocations": 256, "shared_bytes": 16384, "bindings": 8}
+SMALL_GPU = {"cores": 3, "invocations": 256, "shared_bytes": 16384, "bindings": 8}
 on_both_sizes = pytest.mark.parametrize("limits", [LARGE_GPU, SMALL_GPU], ids=["large", "small"])
 
 EXPANSIONS = types.ModuleType("expansions")
@@ -54,9 +55,9 @@ def compare(backend, kernel, body, feeds, constants=None, limits=LARGE_GPU, inpu
     assert_close(tuned, [output for one in all_feeds for output in onnxruntime_run(model, one)])
 
 
-@pytest.mark.parametrize("number", range(len(tilings.SHAPES)))
+@pytest.mark.parametrize("number", range(len(ALL_TILINGS)))
 def test_every_tiling(compute_backend, number):
-    tiling = dataclasses.replace(tilings.SHAPES[number], splits=(1, 3)[number % 2])
+    tiling = dataclasses.replace(ALL_TILINGS[number], splits=(1, 3)[number % 2])
     with mock.patch.object(tilings.Tilings, "choose", return_value=tiling):
         feeds, constants = {"a": noise(131, 203)}, {"b": noise(203, 133), "c": noise(133)}
         compare(compute_backend, "tiled product", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants)

@@ -16,9 +16,9 @@ CHOSEN = os.environ.get("GLINFER_TEST_SEEDS")
 SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else range(4)
 
 
-def compare(backend, graph):
+def compare(backend, graph, **options):
     try:
-        with glinfer.InferenceSession(graph.model, backend=backend, host_fallback=False) as session:
+        with glinfer.InferenceSession(graph.model, backend=backend, host_fallback=False, **options) as session:
             for feeds, expected in zip(graph.feeds, graph.expected, strict=True):
                 for got, want in zip(session.run(None, feeds), expected, strict=True):
                     if want.dtype.kind == "f":
@@ -33,7 +33,9 @@ def compare(backend, graph):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graph(backend, seed):
-    compare(backend, RandomGraph(seed, runs=3, nodes=8))
+    # A software renderer has kernels of its own, unless it claims a real GPU's cores.
+    as_a_gpu = {"limits": {"cores": 132}} if seed % 2 and backend in ("gl", "wgpu") else {}
+    compare(backend, RandomGraph(seed, runs=3, nodes=8), **as_a_gpu)
 
 
 @pytest.mark.parametrize("seed", range(100, 160))

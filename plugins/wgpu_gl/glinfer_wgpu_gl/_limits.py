@@ -24,6 +24,11 @@ class Limits:
     #: The arithmetic in one submission: under a second on a slow GPU, so that a desktop's watchdog stays quiet.
     submission_flops: int = 1 << 36
 
+    @property
+    def is_a_cpu(self) -> bool:
+        """Whether kernels should be short, as a software renderer takes seconds to compile unrolled ones."""
+        return self.cores <= TYPICAL_CORES["software"]
+
     def lowered(self, wanted: Mapping[str, int]) -> "Limits":
         if not isinstance(wanted, Mapping):
             raise InputError(f"limits must be a dict, such as {{'memory_bytes': 2**30}}, not {wanted!r}")

@@ -89,6 +89,8 @@ SHAPES = (
     Tiling(16, 32, 64, 4, 4, slices=8),
     Tiling(16, 16, 64, 4, 4, slices=8),
 )
+#: For a software renderer, which compiles these in a fifth of the time, and runs them faster too.
+SHALLOW_SHAPES = (Tiling(64, 64, 4, 8, 8), Tiling(32, 32, 4, 8, 8), Tiling(64, 16, 4, 8, 8), Tiling(8, 64, 4, 4, 8))
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 _FILE = "tilings 1"
 #: A tiling must take under this share of the best time so far, so that noise does not choose.
@@ -110,6 +112,12 @@ def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> flo
     partial_sums = tiling.splits * problem.batch * problem.rows * problem.columns
     adding = 6 + 3e-4 * partial_sums / cores if tiling.splits > 1 else 0
     return turns * math.hypot(busy, waiting) + storing + adding
+
+
+def _operations(problem: Problem, tiling: Tiling) -> float:
+    """On a CPU, for each level of the depth. A load takes about as long as eight sums."""
+    area = -(-problem.rows // tiling.rows) * tiling.rows * -(-problem.columns // tiling.columns) * tiling.columns
+    return area * (1 + 8 / tiling.rows + 8 / tiling.columns)
 
 
 class Tilings:
@@ -167,6 +175,8 @@ def _key(problem: Problem) -> str:
 @functools.lru_cache(1024)
 def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
     """The tilings that fit, the most promising first."""
+    if limits.is_a_cpu:
+        return sorted(SHALLOW_SHAPES, key=lambda tiling: _operations(problem, tiling))
     found = [
         dataclasses.replace(shape, splits=splits)
         for shape in SHAPES
