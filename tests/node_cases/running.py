@@ -40,6 +40,7 @@ def run_case(name, backend):
     opened = []
     try:
         getattr(_runner(), f"{name}_cpu")(None, opened=opened, backend=backend)
+        assert "bernoulli" not in name, "the draws were equal, but only by chance"
         host_nodes = opened[0].session.host_nodes
         return (HOST, str(host_nodes)) if host_nodes else (DEVICE, "")
     except (AssertionError, TypeError, glinfer.GlinferError) as error:  # the first two are the runner's own
