@@ -74,7 +74,8 @@ float exponent_float(float x) {
 }
 
 float mantissa_float(float x) {
-    return scale_float(abs(x), -exponent_float(x));
+    // In view, a later factor could be applied first, and overflow.
+    return opaque_float(scale_float(abs(x), -exponent_float(x)));
 }
 
 float div_float(float a, float b) {
