@@ -46,11 +46,11 @@ def prepare(engine: str, case: Case, folder: Path) -> dict:
     return {}
 
 
-def warm_run(engine: str, case: Case, folder: Path) -> dict:
+def warm_run(engine: str, case: Case, folder: Path, warming: float) -> dict:
     run = _prepared[-1]
     if engine == "cpu":
         return {"ms": median_ms(run, 0.2)}
-    median_ms(run, 0.15)  # the card's clocks rise
+    median_ms(run, warming)
     result = {"ms": median_ms(run), "error": relative_error(run(), np.load(folder / f"{case}.npy"))}
     if not result["error"] <= TOLERANCE and "float16" not in engine:
         return {"failed": f"its relative error is {result['error']:.1e}"}
@@ -118,7 +118,7 @@ def square_product(engine: str) -> dict:
         corner = run().numpy()[:64]
     if not relative_error(corner, a[:64] @ b) <= TOLERANCE:
         return {"failed": "the product is wrong"}
-    median_ms(run, 0.2)
+    median_ms(run, 0.6)
     return {"tflops": 2 * math.pow(PRODUCT_SIDE, 3) / median_ms(run) / 1e9}
 
 

@@ -41,7 +41,7 @@ OTHER_CASES = [
 ]
 
 
-def module(network: str):
+def module(network: str, attention: str = "sdpa"):
     import torch
 
     class Picking(torch.nn.Module):
@@ -56,14 +56,14 @@ def module(network: str):
     if network == "minilm_l6":
         from transformers import BertConfig, BertModel
 
-        config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
-        return Picking(
-            BertModel(config, add_pooling_layer=False), list(Case(network, 1, 1).feeds()), "last_hidden_state"
-        ).eval()
+        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+        model = BertModel(BertConfig(**sizes, attn_implementation=attention), add_pooling_layer=False)
+        return Picking(model, list(Case(network, 1, 1).feeds()), "last_hidden_state").eval()
     if network == "vit_b16":
         from transformers import ViTConfig, ViTForImageClassification
 
-        return Picking(ViTForImageClassification(ViTConfig(num_labels=1000)), ["pixel_values"], "logits").eval()
+        model = ViTForImageClassification(ViTConfig(num_labels=1000, attn_implementation=attention))
+        return Picking(model, ["pixel_values"], "logits").eval()
     import torchvision
 
     model = torchvision.models.get_model(network).eval()
@@ -85,7 +85,8 @@ def export(network: str, folder: Path) -> None:
     torch.set_num_threads(2)
     if network == "gpt2":
         return _export_decoder(folder / "gpt2.onnx")
-    model, feeds = module(network), Case(network, 2, _HEADLINE.get(network, 224)).feeds()
+    # The default attention exports an IsNaN in each layer, which the WebGPU provider would run on the CPU.
+    model, feeds = module(network, "eager"), Case(network, 2, _HEADLINE.get(network, 224)).feeds()
     free = {0: "batch", 1: "size"} if network == "minilm_l6" else {0: "batch"}
     if network == "resnet50":
         free |= {2: "size", 3: "size"}

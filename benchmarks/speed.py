@@ -45,8 +45,10 @@ def time_cases(engine: str, cases: list[networks.Case], folder: Path, jobs: int,
             loading = [
                 process.submit(measurements.prepare, engine, case, folder) for case, process in processes.items()
             ]
+            warming = 1.2  # seconds, in which an idle card's clocks rise
             for (case, process), failure in zip(processes.items(), list(map(outcome, loading)), strict=True):
-                results[str(case)] = failure or outcome(process.submit(timer, engine, case, folder))
+                results[str(case)] = failure or outcome(process.submit(timer, engine, case, folder, warming))
+                warming = 0.15
             for process in processes.values():
                 process.shutdown(wait=False)
     return results

@@ -82,23 +82,28 @@ class Shader(Printer):
 
     def store(self, index: Sequence[Expr], value: Expr) -> None:
         """Apply the epilogue to the primitive's value at an index, and store it."""
-        self._writes.singly = True
-        offset = self.value(ir.flatten(index, self._step.output.shape))
-        self.line(f"result_put({offset}, {self._storable(self._step.result(index, value))});")
+        self._put(index, self._step.result(index, value))
 
     def store_quad(self, indices: Sequence[Sequence[Expr]], values: Sequence[Expr]) -> None:
         """Store four neighbours, as one vector where they fill one. Those past the last axis's end are left out."""
+        self._put_quad(indices, [self._step.result(i, value) for i, value in zip(indices, values, strict=True)])
+
+    def _put(self, index: Sequence[Expr], result: Expr) -> None:
+        self._writes.singly = True
+        offset = self.value(ir.flatten(index, self._step.output.shape))
+        self.line(f"result_put({offset}, {self._storable(result)});")
+
+    def _put_quad(self, indices: Sequence[Sequence[Expr]], results: Sequence[Expr]) -> None:
         output = self._step.output
         quad, lane = ir.divide(ir.flatten(indices[0], output.shape), 4)
         whole = all(ir.within(index[-1], output.shape[-1]) for index in indices)
         if whole and lane is ir.as_index(0) and vector_type(output.dtype):
             self._writes.in_quads = True
-            results = [self._step.result(index, value) for index, value in zip(indices, values, strict=True)]
             self.line(f"result_put_quad({self.value(quad)}, {self.quad(results)});")
             return
-        for index, value in zip(indices, values, strict=True):
+        for index, result in zip(indices, results, strict=True):
             with self.only_if(index[-1] < output.shape[-1]):
-                self.store(index, value)
+                self._put(index, result)
 
     @contextlib.contextmanager
     def only_if(self, condition: Expr) -> Iterator[None]:

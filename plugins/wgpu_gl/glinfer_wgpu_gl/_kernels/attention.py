@@ -1,6 +1,6 @@
 """Attention with no score matrix in memory: keys pass by in tiles, under a running maximum and a running sum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from glinfer import dtypes, ir
 from glinfer import tensor as T
@@ -83,7 +83,9 @@ class _Writer:
             shader.line(f"int head = {shader.value(head)};")
             shader.line(f"int first_query = {shader.value(tile * self.tile)};")
             shader.line(f"int team = thread >> 3u;\nint member = thread & {_TEAM - 1};")
-            self._fill("query_tile", "query", "first_query", self.tile, self.depth_quads, self.depth_pitch)
+            self._fetch("query", "first_query", self.tile, self.depth_quads)
+            self._fetch("key", "0", _KEYS, self.depth_quads)
+            self._place("query_tile", "query", self.tile, self.depth_quads, self.depth_pitch)
             for i in self.own:
                 shader.line(f"int row{i} = team + {i * self.teams};\nfloat peak{i} = {_LOWEST};\nfloat total{i} = 0.0;")
                 for j in self.parts:
@@ -103,7 +105,7 @@ class _Writer:
             elements = [
                 ir.apply("where", i < width, self.step.read(operand, (*self.batch, row, i)), 0) for i in columns
             ]
-            shader.line(f"return any_row < {shader.size(count)} ? {shader.quad(elements)} : vec4(0.0);")
+            shader.line(f"return {shader.quad(elements)};")
         shader.line("")
 
     def _define_score(self) -> None:
@@ -119,17 +121,26 @@ class _Writer:
             shader.line(f"return any_key < {shader.size(self.keys)} ? {shader.value(score)} : -infinity_float();")
         shader.line("")
 
-    def _fill(self, array: str, operand: str, first: str, rows: int, quads: int, pitch: int) -> None:
-        shader, thread = self.shader, ir.variable("thread", self.threads)
-        for start in range(0, rows * quads, self.threads):
-            with shader.only_if(thread + start < rows * quads):
-                row, quad = (shader.value(i) for i in ir.divide(thread + start, quads))
-                shader.line(f"{array}[{row} * {pitch} + {quad}] = load_{operand}(head, {first} + {row}, {quad});")
+    def _shares(self, rows: int, quads: int) -> Iterator[tuple[int, str, str]]:
+        """The vectors of a tile that a thread carries: a number, a row and a place in it. Some may repeat."""
+        thread = ir.variable("thread", self.threads)
+        for n, start in enumerate(range(0, rows * quads, self.threads)):
+            row, quad = ir.divide((thread + start) % (rows * quads), quads)
+            yield n, self.shader.value(row), self.shader.value(quad)
+
+    def _fetch(self, operand: str, first: str, rows: int, quads: int, declare: bool = True) -> None:
+        for n, row, quad in self._shares(rows, quads):
+            self.shader.line(f"{'vec4 ' * declare}{operand}{n} = load_{operand}(head, {first} + {row}, {quad});")
+
+    def _place(self, array: str, operand: str, rows: int, quads: int, pitch: int) -> None:
+        for n, row, quad in self._shares(rows, quads):
+            self.shader.line(f"{array}[{row} * {pitch} + {quad}] = {operand}{n};")
 
     def _score_keys(self) -> None:
         shader = self.shader
-        self._fill("passing", "key", "first_key", _KEYS, self.depth_quads, self.depth_pitch)
-        shader.line("barrier();")
+        self._place("passing", "key", _KEYS, self.depth_quads, self.depth_pitch)
+        shader.line("barrier();\n// The values are on their way while the keys are scored, and then the next keys.")
+        self._fetch("value", "first_key", _KEYS, self.width_quads)
         for i in self.own:
             shader.line(f"vec4 scores{i} = vec4(0.0);")
         for quad in range(self.depth_quads):
@@ -154,7 +165,10 @@ class _Writer:
 
     def _weigh(self) -> None:
         shader = self.shader
-        self._fill("passing", "value", "first_key", _KEYS, self.width_quads, self.width_pitch)
+        for n, row, _ in self._shares(_KEYS, self.width_quads):
+            shader.line(f"value{n} = first_key + {row} < {shader.size(self.keys)} ? value{n} : vec4(0.0);")
+        self._place("passing", "value", _KEYS, self.width_quads, self.width_pitch)
+        self._fetch("key", f"first_key + {_KEYS}", _KEYS, self.depth_quads, declare=False)
         for i in self.own:
             with shader.block(""):
                 shader.line(f"float peak = peak{i};")

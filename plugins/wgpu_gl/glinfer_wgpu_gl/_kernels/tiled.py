@@ -3,6 +3,8 @@
 Operands are read through their fused views, so this one kernel is also the convolution, and reads quantized weights.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from glinfer import dtypes, ir
@@ -42,6 +44,9 @@ class _Writer:
         self.down, self.across = tiling.rows // tiling.thread_rows, tiling.columns // tiling.thread_columns
         self.sums = [(i, j) for i in range(tiling.thread_rows) for j in range(tiling.thread_columns // 4)]
         self.b_pitch = tiling.columns // 4
+        epilogue = step.epilogue and step.epilogue.body
+        loads = epilogue is not None and epilogue.reads and epilogue.dtype == self.dtype
+        self.loads_first = loads and tiling.slices == 1
 
     def launch(self) -> Launch:
         shader, tiling = self.shader, self.tiling
@@ -60,8 +65,7 @@ class _Writer:
                 shader.line(f"{self.vector} sum{i}_{j} = {self.vector}({shader.literal(0, self.dtype)});")
             self._loop()
             if tiling.slices == 1:
-                for i, j in self.sums:
-                    shader.line(f"finish(batch, {self._row(i)}, first_quad + across + {j * self.across}, sum{i}_{j});")
+                self._finish()
             else:
                 self._finish_slices()
         flops = 2 * self.step.output.size * self.depth
@@ -104,13 +108,33 @@ class _Writer:
         shader.line("")
 
     def _define_finish(self) -> None:
-        shader, tiling = self.shader, self.tiling
-        with shader.block(f"void finish(int batch, int any_row, int any_quad, {self.vector} sum)"):
-            # Past the edge a thread has computed the last row or column again, so it can store without a branch.
-            row = shader.index("row", self._clamped("any_row", self.rows, tiling.rows), self.rows)
-            quad = shader.index("quad", self._clamped("any_quad", self.quads, self.b_pitch), self.quads)
-            shader.store_quad([(*self.batch, row, quad * 4 + lane) for lane in range(4)], lanes_of("sum", self.dtype))
-        shader.line("")
+        """`finish` stores a vector of sums. Where the epilogue loads, that is a function of its own, `complete`."""
+        shader, tiling, vector = self.shader, self.tiling, self.vector
+        sums = lanes_of("sum", self.dtype)
+
+        @contextlib.contextmanager
+        def function(start: str) -> Iterator[list[tuple[Expr, ...]]]:
+            with shader.block(f"{start}(int batch, int any_row, int any_quad, {vector} sum)"):
+                # Past the edge a thread has computed the last row or column again, so it can store without a branch.
+                row = shader.index("row", self._clamped("any_row", self.rows, tiling.rows), self.rows)
+                quad = shader.index("quad", self._clamped("any_quad", self.quads, self.b_pitch), self.quads)
+                yield [(*self.batch, row, quad * 4 + lane) for lane in range(4)]
+            shader.line("")
+
+        if self.loads_first:
+            with function(f"{vector} complete") as indices:
+                shader.line(f"return {shader.quad(list(map(self.step.result, indices, sums)))};")
+        with function("void finish") as indices:
+            (shader._put_quad if self.loads_first else shader.store_quad)(indices, sums)
+
+    def _finish(self) -> None:
+        calls = [
+            (f"sum{i}_{j}", f"batch, {self._row(i)}, first_quad + across + {j * self.across}") for i, j in self.sums
+        ]
+        if self.loads_first:
+            self.shader.line("// A compiler may not move a load above a store, and each would then wait in turn.")
+            self.shader.line("\n".join(f"{name} = complete({place}, {name});" for name, place in calls))
+        self.shader.line("\n".join(f"finish({place}, {name});" for name, place in calls))
 
     def _clamped(self, code: str, extent: ir.Size, tile: int) -> str:
         return code if ir.known_factor(extent) % tile == 0 else f"min({code}, {self.shader.size(extent - 1)})"
