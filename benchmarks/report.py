@@ -117,6 +117,7 @@ def _singles(results: dict) -> str:
         row(f"{decoding}: tokens a second", "decode", "tokens_per_second", ".0f"),
         row("ResNet-50, from opening to the first result, caches empty: seconds", "start", "seconds", ".2f", 0),
         row("The same on a second start", "start", "seconds", ".2f", 1),
+        row("The same with NVIDIA's shader cache turned on", "start with the driver's cache", "seconds", ".2f", 1),
         row(f"A {PRODUCT_SIDE}-square product, all on the device: TFLOP/s", "product", "tflops", ".1f"),
     ]
     return _table(["", *(_TITLES[engine] for engine in engines)], rows)

@@ -20,7 +20,6 @@ from engines import ENGINES
 
 _SPAWN = multiprocessing.get_context("spawn")
 _PARTS = ("start", "main", "other", "product", "decode")
-_CACHES = ("GLINFER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR")
 
 
 def outcome(future: Future) -> dict:
@@ -54,6 +53,13 @@ def time_cases(engine: str, cases: list[networks.Case], folder: Path, jobs: int,
     return results
 
 
+def two_starts(engine: str, folder: Path, *other_caches: str) -> list[dict]:
+    """The very first start, with empty caches, and the next."""
+    variables = ("XDG_CACHE_HOME", "GLINFER_CACHE_DIR", *other_caches)
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, dict.fromkeys(variables, empty)):
+        return [isolated(measurements.first_result, engine, folder) for _ in range(2)]
+
+
 def export_missing(names: set[str], folder: Path) -> None:
     missing = [name for name in names if not (folder / f"{name}.onnx").exists()]
     with ProcessPoolExecutor(mp_context=_SPAWN) as pool:
@@ -68,8 +74,9 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
         return [name for name in names if name in chosen]
 
     for engine in among("gl", "wgpu", "webgpu") * ("start" in parts):
-        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, dict.fromkeys(_CACHES, empty)):
-            save("start", engine, [isolated(measurements.first_result, engine, folder) for _ in ("first", "second")])
+        save("start", engine, two_starts(engine, folder))
+    if "start" in parts and "webgpu" in chosen:  # glinfer turns NVIDIA's cache on for root, and the provider does not
+        save("start with the driver's cache", "webgpu", two_starts("webgpu", folder, "__GL_SHADER_DISK_CACHE_PATH"))
     for engine in dict.fromkeys(["cpu", *chosen]) if cases else ():
         wanted = [case for case in cases if case in networks.MAIN_CASES or engine not in report.MAIN_ONLY]
         save("cases", engine, time_cases(engine, wanted, folder, jobs))

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,12 +12,27 @@ from glinfer.backend import DeviceInfo
 _MAX_FILES = 4096
 
 
+def _folder(subject: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "glinfer")
+    return Path(os.environ.get("GLINFER_CACHE_DIR") or default, subject)
+
+
+def enable_nvidias_cache() -> None:
+    """Call before a driver loads. Even from a program's binary, NVIDIA's compiles anew unless its own cache has it.
+
+    For root, as in most containers, that cache is off until it is given a folder.
+    """
+    if sys.platform == "linux" and os.geteuid() == 0 and "__GL_SHADER_DISK_CACHE_PATH" not in os.environ:
+        with contextlib.suppress(OSError):
+            _folder("nvidia").mkdir(parents=True, exist_ok=True)
+            os.environ["__GL_SHADER_DISK_CACHE_PATH"] = str(_folder("nvidia"))
+
+
 class DiskCache:
     """Bytes by key, for one driver on one device."""
 
     def __init__(self, info: DeviceInfo, subject: str) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "glinfer")
-        self.folder = Path(os.environ.get("GLINFER_CACHE_DIR") or default, subject)
+        self.folder = _folder(subject)
         self._device = f"{info.backend}\n{info.name}\n{info.driver}\n"
 
     def read(self, key: str) -> bytes | None:

@@ -19,10 +19,9 @@ class Limits:
     buffer_bytes: int
     #: How many workgroups run side by side. Only speed depends on it, so it alone may also be raised.
     cores: int
+    submission_flops: int
     groups: int = 65535  # along one axis of a dispatch
     memory_bytes: int = 1 << 60
-    #: The arithmetic in one submission: under a second on a slow GPU, so that a desktop's watchdog stays quiet.
-    submission_flops: int = 1 << 36
 
     @property
     def is_a_cpu(self) -> bool:
@@ -44,5 +43,7 @@ class Limits:
 
 _LEAST = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 256}
 
+#: Under a second on a slow GPU of each kind, so that a desktop's watchdog stays quiet.
+SUBMISSION_FLOPS = {"discrete": 1 << 38, "integrated": 1 << 36, "software": 1 << 36}
 #: No API tells a GPU's size, so these stand in where the driver has no way of its own.
 TYPICAL_CORES = {"discrete": 112, "integrated": 16, "software": 2}

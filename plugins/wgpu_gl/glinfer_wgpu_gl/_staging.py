@@ -16,7 +16,7 @@ from glinfer_wgpu_gl._driver import ALIGNMENT, Transfer
 
 _SHARE_BYTES = 1 << 20
 #: Waking more threads than this costs more than they add.
-_COPYING_THREADS = 4
+_COPYING_THREADS = 6
 
 
 class _Threads(Executor):

@@ -7,6 +7,7 @@ from typing import Any
 
 from glinfer.backend import Device, DeviceInfo, Worker, choose_device
 from glinfer.errors import BackendError
+from glinfer_wgpu_gl._cache import enable_nvidias_cache
 from glinfer_wgpu_gl._device import ComputeDevice
 from glinfer_wgpu_gl._driver import shared_driver
 from glinfer_wgpu_gl._gl.driver import GlDriver, describe
@@ -35,6 +36,7 @@ def _create(index: int) -> Any:
 
 
 def _probe() -> list[DeviceInfo]:
+    enable_nvidias_cache()
     found, failures = [], []
     for index in range(_MAX_DEVICES if sys.platform == "linux" else 1):
         try:

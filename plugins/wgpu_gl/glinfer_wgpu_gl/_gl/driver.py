@@ -16,7 +16,7 @@ from glinfer_wgpu_gl._cache import DiskCache
 from glinfer_wgpu_gl._driver import Copy, Dispatch, Driver, Job, Range, Resource, Transfer
 from glinfer_wgpu_gl._gl import api
 from glinfer_wgpu_gl._gl.programs import build_programs
-from glinfer_wgpu_gl._limits import TYPICAL_CORES, Limits
+from glinfer_wgpu_gl._limits import SUBMISSION_FLOPS, TYPICAL_CORES, Limits
 from glinfer_wgpu_gl._linking import Module
 from glinfer_wgpu_gl._staging import fault_in, offsets_of, stage, transfer_bytes, unstage
 
@@ -61,6 +61,7 @@ class GlDriver(Driver):
             cores=gl.integer(api.SM_COUNT_NV)
             if "GL_NV_shader_thread_group" in extensions
             else TYPICAL_CORES[self.info.kind],
+            submission_flops=SUBMISSION_FLOPS[self.info.kind],
             memory_bytes=("GL_NVX_gpu_memory_info" in extensions and gl.integer(api.TOTAL_MEMORY_KB_NVX) << 10)
             or 2**60,
         )

@@ -44,9 +44,9 @@ class _Writer:
         self.down, self.across = tiling.rows // tiling.thread_rows, tiling.columns // tiling.thread_columns
         self.sums = [(i, j) for i in range(tiling.thread_rows) for j in range(tiling.thread_columns // 4)]
         self.b_pitch = tiling.columns // 4
-        epilogue = step.epilogue and step.epilogue.body
-        loads = epilogue is not None and epilogue.reads and epilogue.dtype == self.dtype
-        self.loads_first = loads and tiling.slices == 1
+        loads = ir.loads(step.epilogue.body) if step.epilogue else []
+        has_residual = any(ir.hint(load.value.size) >= ir.hint(step.output.size) for load in loads)
+        self.loads_first = has_residual and step.output.dtype == self.dtype and tiling.slices == 1
 
     def launch(self) -> Launch:
         shader, tiling = self.shader, self.tiling
@@ -108,7 +108,7 @@ class _Writer:
         shader.line("")
 
     def _define_finish(self) -> None:
-        """`finish` stores a vector of sums. Where the epilogue loads, that is a function of its own, `complete`."""
+        """`finish` stores a vector of sums. An epilogue with a residual is a function of its own, `complete`."""
         shader, tiling, vector = self.shader, self.tiling, self.vector
         sums = lanes_of("sum", self.dtype)
 

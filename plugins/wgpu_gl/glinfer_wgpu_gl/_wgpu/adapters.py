@@ -8,6 +8,7 @@ from typing import Any
 
 from glinfer.backend import Device, DeviceInfo, Worker, choose_device
 from glinfer.errors import BackendError
+from glinfer_wgpu_gl._cache import enable_nvidias_cache
 from glinfer_wgpu_gl._device import CALLERS_INDEX, ComputeDevice
 from glinfer_wgpu_gl._driver import Driver, shared_driver
 
@@ -19,6 +20,7 @@ _borrowed: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionar
 
 
 def _enumerate() -> list[Any]:
+    enable_nvidias_cache()
     if "XDG_RUNTIME_DIR" not in os.environ:
         # Mesa's layer that orders devices by display would look for Wayland, and print errors that are none.
         os.environ.setdefault("NODEVICE_SELECT", "1")

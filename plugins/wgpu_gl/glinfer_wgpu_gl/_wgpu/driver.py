@@ -26,7 +26,7 @@ from glinfer_wgpu_gl._driver import (
     check_shareable,
     shape_of_buffer,
 )  # fmt: skip
-from glinfer_wgpu_gl._limits import TYPICAL_CORES, Limits
+from glinfer_wgpu_gl._limits import SUBMISSION_FLOPS, TYPICAL_CORES, Limits
 from glinfer_wgpu_gl._linking import Module
 from glinfer_wgpu_gl._staging import fault_in, offsets_of, stage, threads, transfer_bytes, unstage
 from glinfer_wgpu_gl._storage import Format
@@ -68,6 +68,7 @@ class WgpuDriver(Driver):
             binding_bytes=min(limits["max-storage-buffer-binding-size"], 2**31 - 1),
             buffer_bytes=limits["max-buffer-size"],
             cores=TYPICAL_CORES[self.info.kind],
+            submission_flops=SUBMISSION_FLOPS[self.info.kind],
         )
         self._mapper = native.Mapper(device)
         self._staging: dict[int, Resource] = {}  # between runs the upload buffer is mapped, and the download one is not
