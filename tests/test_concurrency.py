@@ -223,3 +223,45 @@ def test_forks_ctrl_c_and_exit(backend, backends, tmp_path):
     assert [what for what, _ in outcomes] == ["idle", *["new"] * len(command[5:]), "busy", "new", "interrupted", "late"]
     assert {outcome for _, outcome in outcomes} <= {"works", "says spawn"}
     assert [dict(outcomes)[what] for what in ("busy", "interrupted", "late")] == ["says spawn", "works", "works"]
+
+
+APPLICATION_FORKS = """
+import os, signal, sys, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+import moderngl, numpy, onnx, wgpu
+
+
+def in_a_child(work):
+    if os.fork() == 0:
+        signal.alarm(60)
+        try:
+            work()
+            print("works", flush=True)
+        except Exception as error:
+            print("spawn" if "spawn" in str(error) else repr(error), flush=True)
+        os._exit(0)
+    os.wait()
+
+
+def open_gpu():
+    if sys.argv[2] == "wgpu":
+        return wgpu.gpu.request_adapter_sync().request_device_sync()
+    return moderngl.create_standalone_context(backend="egl")
+
+
+def run(own=None):
+    import glinfer
+    glinfer.InferenceSession(*sys.argv[1:]).run(None, {"x": numpy.ones((2, 4), "f")})
+
+
+in_a_child(lambda: run(open_gpu()))
+own = open_gpu()
+in_a_child(run)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process that it was forked")
+def test_a_fork_after_the_application_opened_the_gpu(compute_backend, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
+    command = [sys.executable, "-c", APPLICATION_FORKS, tmp_path / "model.onnx", compute_backend]
+    assert subprocess.check_output(command, text=True, timeout=200).split() == ["works", "spawn"]

@@ -15,7 +15,7 @@ import glinfer
 from glinfer import _numpy_backend, _registry
 from glinfer._session import devices
 from glinfer.backend import Backend, DeviceInfo
-from glinfer.backend.worker import FORK_ADVICE
+from glinfer.backend.forks import FORK_ADVICE
 from glinfer.errors import BackendError, InputError, UnsupportedError
 
 RELU = make_model("y = Relu(x)", {"x": ("float32", ["n"])})

@@ -9,7 +9,7 @@ from typing import Any
 
 from glinfer._registry import Registry
 from glinfer.backend import Backend, Device, DeviceInfo, choose_device
-from glinfer.backend.worker import FORK_ADVICE
+from glinfer.backend.forks import FORK_ADVICE
 from glinfer.errors import BackendError, GlinferError, InputError
 
 _KINDS = ("discrete", "integrated", "software", "host")

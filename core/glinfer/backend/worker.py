@@ -1,19 +1,15 @@
 """A thread that owns a GL context, so that any thread can use it and the caller's own context is never touched."""
 
 import logging
-import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from glinfer.backend.forks import refuse_fork
 from glinfer.errors import BackendError
 
 _Result = TypeVar("_Result")
-FORK_ADVICE = (
-    "the GPU was opened before this process was forked, and cannot be used in the child: "
-    'start workers with spawn, as in multiprocessing.get_context("spawn")'
-)
 _serving = threading.local()
 _PATIENCE_SECONDS = 0.5
 
@@ -27,27 +23,18 @@ def stop_if_interrupted() -> None:
 class Worker:
     """Runs functions in order on one daemon thread."""
 
-    _process: int | None = None
+    #: For a backend that is about to use a driver on the caller's own thread.
+    refuse_fork = staticmethod(refuse_fork)
 
     def __init__(self, name: str) -> None:
-        self.refuse_fork()
+        refuse_fork()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    @staticmethod
-    def refuse_fork() -> None:
-        """Note that this process uses a GPU's driver, or raise if it was forked from one that did.
-
-        Backends share the driver, whose threads do not survive a fork: any backend would hang in the child.
-        """
-        Worker._process = Worker._process or os.getpid()
-        if Worker._process != os.getpid():
-            raise BackendError(FORK_ADVICE)
-
     def call(self, function: Callable[[], _Result]) -> _Result:
         """Run a function on the thread and wait. After Ctrl-C it runs on until it calls `stop_if_interrupted`."""
-        self.refuse_fork()
+        refuse_fork()
         if threading.get_ident() == self._thread.ident:
             return function()
         done = threading.Lock()
