@@ -147,3 +147,12 @@ def test_an_absurd_constant_is_refused_before_it_is_made(body, constants):
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [("y = Reshape(x, shape)", [1] * 100), ("wide = Expand(x, shape) y = SplitToSequence(wide)", [10**8])],
+)
+def test_absurd_counts_of_axes_or_parts_are_refused(body, shape):
+    with pytest.raises(ModelError, match=r"'y'.*the limit is"):
+        glinfer.InferenceSession(make_model(body, {"x": noise(1)}, {"shape": shape}), "numpy").run(None, {"x": [1]})

@@ -14,6 +14,7 @@ import onnx
 from glinfer import dtypes
 from glinfer._frontend import schemas
 from glinfer._frontend.graph import Graph, Node
+from glinfer._frontend.tensors import MAX_RANK
 from glinfer._plan.folding import fold
 from glinfer._registry import Registry
 from glinfer.backend import Device
@@ -242,6 +243,8 @@ class Lowering:
 def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:
     """Refuse an absurd tensor now, while it is only a formula."""
     for tensor in outputs:
+        if tensor.ndim > MAX_RANK:
+            raise ModelError(f"a tensor has {tensor.ndim} axes, and the limit is {MAX_RANK}")
         itemsize = tensor.dtype.itemsize
         if upper_bound(tensor.size) * itemsize <= _MAX_GENERATED_BYTES or isinstance(tensor.source, Constant):
             continue

@@ -15,6 +15,7 @@ from glinfer.ir.known import known_values
 from glinfer.tensor import Tensor
 
 OPERATORS = Table()
+_MAX_PARTS = 100_000
 
 
 @OPERATORS.op("SequenceEmpty", since=11)
@@ -71,6 +72,8 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     if split is None or split.ndim == 0:
         if (each := lengths[0]) < 1:
             raise ModelError(f"cannot split into parts of {each}")
+        if extent > each * _MAX_PARTS:
+            raise ModelError(f"it would have {T.ceil_div(extent, each)} parts: the limit is {_MAX_PARTS:,}")
         lengths = [min(each, extent - n * each) for n in range(T.ceil_div(extent, each))]
     if any(n < 0 for n in lengths) or sum(lengths) != extent:
         raise ModelError(f"cannot split {extent} into {lengths}")
