@@ -89,7 +89,7 @@ def _storage_type(tensor: Tensor, known: dict[Tensor, dtypes.DType]) -> dtypes.D
 
 def _key(tensor: Tensor, keys: dict[Tensor, str]) -> str:
     parts = [_text(getattr(tensor.source, field.name), keys) for field in dataclasses.fields(tensor.source)]
-    return hashlib.sha256(repr((type(tensor.source), tensor.shape, tensor.dtype, parts)).encode()).hexdigest()
+    return hashlib.sha256(repr((type(tensor.source), tensor.shape, tensor.dtype.type, parts)).encode()).hexdigest()
 
 
 def _text(value: Any, keys: dict[Tensor, str]) -> Any:
@@ -99,5 +99,7 @@ def _text(value: Any, keys: dict[Tensor, str]) -> Any:
         return [_text(item, keys) for item in value]
     if isinstance(value, Expr):
         numbers = {node: n for n, node in enumerate(walk(value))}
-        return [(node.op, node.dtype, _text(node.value, keys), [numbers[arg] for arg in node.args]) for node in numbers]
+        return [
+            (node.op, node.dtype.num, _text(node.value, keys), [numbers[arg] for arg in node.args]) for node in numbers
+        ]
     return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from glinfer.ir.node import Expr, intern, post_order, remembered, walk
 from glinfer.ir.scalar_ops import FLOAT_FUNCTIONS, PREDICATES, compute
 from glinfer.ir.sizes import Size, Sym, known_factor, lower_bound, same_size, upper_bound
 
+_OPERANDS = (Expr, Sym, int, float, np.generic, np.ndarray)
 _NARROWABLE = frozenset(
     {"add", "sub", "mul", "neg", "abs", "div", "rem", "mod", "min", "max", "lt", "le", "eq", "where"}
 )
@@ -84,8 +86,9 @@ def bitcast(x: Expr, dtype: DType) -> Expr:
 
 def apply(op: str, *operands: Any) -> Expr:
     """One of `SCALAR_OPS`, or "floordiv". Numbers and indices take the type of the other operand."""
-    if any(not isinstance(x, Expr | Sym | int | float | np.generic | np.ndarray) for x in operands):
-        return NotImplemented  # type: ignore[no-any-return]
+    for operand in operands:
+        if not isinstance(operand, _OPERANDS):
+            return NotImplemented  # type: ignore[no-any-return]
     condition = (as_expr(operands[0], BOOL),) if op == "where" else ()
     args = _unify(op, operands[len(condition) :])
     if condition and condition[0].op == "const":
@@ -122,11 +125,10 @@ def transform(root: Expr, replace: Callable[[Expr, tuple[Expr, ...]], Expr | Non
     """Rebuild bottom-up. `replace(node, new_args)` gives a node's stand-in, or None to keep it."""
     built: dict[Expr, Expr] = {}
     for node in walk(root):
-        args = tuple([built[arg] for arg in node.args])
+        args = tuple(map(built.__getitem__, node.args))
         result = replace(node, args)
         if result is None:
-            unchanged = all(new is old for new, old in zip(args, node.args, strict=True))
-            result = node if unchanged else _rebuild(node, args)
+            result = node if all(map(operator.is_, args, node.args)) else _rebuild(node, args)
         built[node] = result
     return built[root]
 

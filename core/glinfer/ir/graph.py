@@ -190,6 +190,8 @@ class Tensor(Arithmetic):
 
 
 def _depends(shape: Shape, source: Primitive) -> Depends:
+    if type(source) is Map and not source.body.symbolic and Sym not in map(type, shape):  # nearly every tensor
+        return max([x.depends for x in source.operands], default=Depends.NOTHING)
     values = [*shape, *(getattr(source, field.name) for field in fields(source))]
     values += [item for value in values if isinstance(value, tuple) for item in value]
     symbolic = any(isinstance(value, Sym) or (isinstance(value, Expr) and value.symbolic) for value in values)
