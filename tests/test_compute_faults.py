@@ -31,7 +31,7 @@ class Gl:
             "upload": [(self.gl, "BufferSubData")],
             "run": [(self.gl, "DispatchCompute")],
             "submit": [(self.gl, "Flush")],
-            "compile": [(self.gl, "CompileShader")],
+            "compile": [(self.gl, "ShaderSource")],
             "link": [(self.gl, "LinkProgram")],
         }
 
