@@ -149,3 +149,35 @@ def test_device_tensors_are_read_and_written_in_place(compute_backend):
             assert_close(map(np.asarray, others), [want, want[:-1], want.sum(keepdims=True)])
             history = [*history[-3:], grown]  # dropped ones give their buffers to later results
             assert all(np.array_equal(np.asarray(old), want[: old.shape[0]]) for old in history)
+
+
+def test_a_grouped_convolution_is_one_step_with_its_activation(compute_backend):
+    body = "a = Conv(x, first) b = Conv<group=4, pads=[1,1,1,1]>(a, w) c = Relu(b) y = GlobalMaxPool(c)"
+    feeds, constants = {"x": noise(2, 4, 11, 9)}, {"first": noise(32, 4, 1, 1), "w": noise(32, 8, 3, 3)}
+    model = make_model(body, feeds, constants)
+    got, plan = run(compute_backend, model, [feeds], limits=LARGE_GPU)
+    assert_close(got, onnxruntime_run(model, feeds))
+    assert [step.kernel.name for step in plan.schedule.steps][-3:] == ["tiled product", "tiled product", "reduce"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "d = DequantizeLinear<axis=0>(w, scales, zeros) y = Conv(x, d)",
+        "y = ConvInteger(bytes, w, , zero)",
+        "m = Reshape(w, matrix) r = Flatten<axis=3>(bytes) y = MatMulInteger(r, m, , zero)",
+    ],
+)
+def test_quantized_weights_are_never_widened_in_memory(compute_backend, body):
+    random = np.random.default_rng(0)
+    w, zeros = (random.integers(0, 256, shape, np.uint8) for shape in ((64, 16, 3, 3), 64))
+    constants = {"w": w, "scales": noise(64), "zeros": zeros, "zero": np.uint8(7), "matrix": np.int64([9, -1])}
+    feeds = {"x": noise(1, 16, 7, 9), "bytes": random.integers(0, 256, (1, 16, 7, 9), np.uint8)}
+    model = make_model(body, feeds, constants)
+    got, plan = run(compute_backend, model, [feeds], limits=LARGE_GPU)
+    assert_close(got, onnxruntime_run(model, feeds))
+    assert all(step.output.size != w.size for step in plan.schedule.steps)
+    assert sum(x.size * x.source.dtype.itemsize for x in plan.schedule.constants) < 1.1 * w.size
+    assert all(
+        access.in_quads for launch in plan.executable.launches for x, access in launch.reads.items() if x.size == w.size
+    )

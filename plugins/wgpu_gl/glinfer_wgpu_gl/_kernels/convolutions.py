@@ -6,7 +6,7 @@ from glinfer import ir
 from glinfer import tensor as T
 from glinfer.ir import Expr, Tensor
 from glinfer_wgpu_gl._device import ComputeDevice
-from glinfer_wgpu_gl._kernels.products import packed
+from glinfer_wgpu_gl._kernels import products
 
 #: With fewer results than this in a group, a tile would be mostly empty.
 _THIN_GROUP = 8
@@ -19,7 +19,7 @@ def rewrite(tensor: Tensor, device: ComputeDevice) -> Tensor:
     if ir.known_factor(x.shape[-1]) % 4 == 0:
         x = T.stored(x)  # free where the layer before left it so, as every convolution does
     is_thin = ir.hint(conv.weights.shape[0]) // conv.groups < _THIN_GROUP and conv.groups > 1
-    return T.move_axis((_by_window if is_thin else _as_product)(conv, x), -1, 1)
+    return T.move_axis(_by_window(conv, x) if is_thin else _as_product(conv, x, device), -1, 1)
 
 
 def _tap(conv: T.Conv, x: Tensor, pixel: Sequence[Expr], tap: Sequence[Expr], channel: Expr) -> Expr:
@@ -33,7 +33,7 @@ def _tap(conv: T.Conv, x: Tensor, pixel: Sequence[Expr], tap: Sequence[Expr], ch
 
 def _by_window(conv: T.Conv, x: Tensor) -> Tensor:
     results, depth, *window = conv.weights.shape
-    weights = packed(T.move_axis(conv.weights, 0, -1))
+    weights = products.packed_in_any_type(T.move_axis(conv.weights, 0, -1))
 
     def term(index: Sequence[Expr], inner: Sequence[Expr]) -> Expr:
         channel = index[-1] // (results // conv.groups) * depth + inner[0]
@@ -42,7 +42,7 @@ def _by_window(conv: T.Conv, x: Tensor) -> Tensor:
     return T.reduce("add", (x.shape[0], *conv.space, results), (depth, *window), term)
 
 
-def _as_product(conv: T.Conv, x: Tensor) -> Tensor:
+def _as_product(conv: T.Conv, x: Tensor, device: ComputeDevice) -> Tensor:
     results, depth, *window = conv.weights.shape
     pixels, taps, groups = (x.shape[0], *conv.space), (*window, depth), conv.groups
 
@@ -52,5 +52,7 @@ def _as_product(conv: T.Conv, x: Tensor) -> Tensor:
 
     patches = T.map((groups, ir.product(pixels), ir.product(taps)), patch)
     weights = T.reshape(T.move_axis(conv.weights, 1, -1), (groups, results // groups, ir.product(taps)))
-    product = T.matmul(patches, T.move_axis(weights, 1, -1))
+    product = T.matmul(patches, products.packed_in_any_type(T.move_axis(weights, 1, -1)))
+    if isinstance(product.source, T.MatMul) and groups > 1:
+        product = products.rewrite(product, device, rows_first=True)
     return T.reshape(T.move_axis(product, 0, 1), (*pixels, results))

@@ -5,7 +5,7 @@ import operator
 
 from glinfer import dtypes, ir
 from glinfer import tensor as T
-from glinfer.ir import Constant, Depends, Tensor
+from glinfer.ir import Constant, Depends, Expr, Map, Tensor
 from glinfer_wgpu_gl._device import ComputeDevice
 from glinfer_wgpu_gl._kernels.tilings import Problem, Tiled
 from glinfer_wgpu_gl._limits import MAX_ITERATIONS
@@ -15,7 +15,8 @@ _VECTOR_ROWS = 3
 _TINY_FLOPS = 1 << 14
 
 
-def rewrite(tensor: Tensor, device: ComputeDevice) -> Tensor:
+def rewrite(tensor: Tensor, device: ComputeDevice, *, rows_first: bool = False) -> Tensor:
+    """With `rows_first`, the result is stored with its rows as the outermost axis, where a kernel can do that."""
     source = tensor.source
     assert isinstance(source, T.MatMul)
     a, b = source.a, source.b
@@ -29,7 +30,9 @@ def rewrite(tensor: Tensor, device: ComputeDevice) -> Tensor:
     if is_thin or tensor.dtype.itemsize > 4 or depth > 8 * MAX_ITERATIONS:
         return T.MatMul(a, b).expand()
     if tiling.splits == 1:
-        return Tensor(tensor.shape, tensor.dtype, Tiled(a, b, tiling, problem))
+        shape = (rows, *batch, columns) if rows_first else tensor.shape
+        tiled = Tensor(shape, tensor.dtype, Tiled(a, b, tiling, problem, rows_first))
+        return T.move_axis(tiled, 0, -2) if rows_first else tiled
     chunk = ir.ceil_div(depth, tiling.splits * tiling.depth) * tiling.depth
     splits = ir.ceil_div(depth, chunk) if isinstance(depth, int) else tiling.splits
 
@@ -56,10 +59,28 @@ def packed(weights: Tensor) -> Tensor:
     return T.narrow(T.stored(padded), -1, 0, columns)
 
 
+def packed_in_any_type(weights: Tensor) -> Tensor:
+    """`packed`, but quantized weights are rearranged too. They stay narrow, and are widened as they are read."""
+    if weights.depends != Depends.NOTHING or _is_plain(weights):
+        return packed(weights)
+    axes = ir.variables(weights.shape)
+
+    def rearranged(node: Expr, index: tuple[Expr, ...]) -> Expr | None:
+        if node.op != "load" or node.value.size != weights.size:
+            return None
+        if type(source := node.value.source) is Map:
+            return ir.transform(ir.substitute(source.body, source.axes, index), rearranged)
+        return T.stored(T.map(weights.shape, lambda *i: ir.substitute(node.value[index], axes, i)))[axes]
+
+    body = ir.transform(weights[axes], rearranged)
+    return T.map(weights.shape, lambda *i: ir.substitute(body, axes, i), weights.dtype)
+
+
 def _is_plain(weights: Tensor) -> bool:
     """Whether storing them takes no more memory than the model gave them, as it would if they were quantized."""
     leaves = [x.source for x in ir.topological([weights]) if isinstance(x.source, Constant)]
-    given = sum(
-        ir.product(leaf.shape) for leaf in leaves if dtypes.is_float(leaf.dtype) == dtypes.is_float(weights.dtype)
-    )
-    return bool(4 * given >= weights.size)
+    if dtypes.is_float(weights.dtype):
+        as_wide = [leaf for leaf in leaves if dtypes.is_float(leaf.dtype)]
+    else:
+        as_wide = [leaf for leaf in leaves if leaf.dtype.itemsize >= weights.dtype.itemsize]
+    return bool(4 * sum(ir.product(leaf.shape) for leaf in as_wide) >= weights.size)

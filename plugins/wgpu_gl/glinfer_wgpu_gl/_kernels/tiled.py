@@ -32,8 +32,8 @@ class _Writer:
     def __init__(self, step: Step) -> None:
         self.step, self.source = step, step.primitive
         self.tiling: Tiling = self.source.tiling
-        *self.batch_shape, self.rows, self.columns = step.output.shape
-        self.depth = self.source.a.shape[-1]
+        *self.batch_shape, self.rows, self.depth = self.source.a.shape
+        self.columns = step.output.shape[-1]
         self.batches, self.quads = ir.product(self.batch_shape), ir.ceil_div(self.columns, 4)
         self.turns = ir.ceil_div(self.depth, self.tiling.depth)
         self.dtype = dtypes.compute_type(self.source.a.dtype)
@@ -118,7 +118,8 @@ class _Writer:
                 # Past the edge a thread has computed the last row or column again, so it can store without a branch.
                 row = shader.index("row", self._clamped("any_row", self.rows, tiling.rows), self.rows)
                 quad = shader.index("quad", self._clamped("any_quad", self.quads, self.b_pitch), self.quads)
-                yield [(*self.batch, row, quad * 4 + lane) for lane in range(4)]
+                outer = (row, *self.batch) if self.source.rows_first else (*self.batch, row)
+                yield [(*outer, quad * 4 + lane) for lane in range(4)]
             shader.line("")
 
         if self.loads_first:

@@ -70,6 +70,8 @@ class Tiled(Primitive):
     b: Tensor
     tiling: Tiling
     problem: Problem
+    #: Whether the result is [rows, *batch, columns], as the channels of a grouped convolution lie.
+    rows_first: bool = False
 
     def flops_each(self) -> Size:
         return 2 * self.a.shape[-1]
