@@ -105,9 +105,9 @@ def apply(op: str, *operands: Any) -> Expr:
     if (result := _simplified(op, args, numbers)) is not None:
         return result
     bounds = _bounds(op, args) if args[0].dtype.kind in "iu" and op not in PREDICATES else None
-    if args[0].dtype == INT64 and op in _NARROWABLE and all(_fits(arg, INT32) for arg in args):
-        if op in PREDICATES or (bounds is not None and _range_fits(bounds, INT32)):
-            return cast(apply(op, *condition, *map(as_index, args)), dtype)
+    narrowable = args[0].dtype == INT64 and op in _NARROWABLE and all(_fits(arg, INT32) for arg in args)
+    if narrowable and (op in PREDICATES or (bounds is not None and _range_fits(bounds, INT32))):
+        return cast(apply(op, *condition, *map(as_index, args)), dtype)
     fits = bounds is not None and _range_fits(bounds, dtype)
     return intern(op, dtype, (*condition, *args), bounds=lambda: bounds if fits else None)
 

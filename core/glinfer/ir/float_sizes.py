@@ -15,7 +15,7 @@ from glinfer.ir.sizes import Size, Sym, ceil_div, exact_quotient, lower_bound, u
 
 #: Under this, rounding a quotient to float32 never carries it onto a whole number.
 _EXACT = 1 << 24
-_ON_WHOLE = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_ON_WHOLE: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ class Tensor(Arithmetic):
         if isinstance(self.source, Constant) and self.source.dtype.itemsize * self.size <= _SMALL_BYTES:
             position = [0 if n == 1 else fixed_value(i) for i, n in zip(indices, self.shape, strict=True)]
             if all(isinstance(i, int) and 0 <= i < n for i, n in zip(position, self.source.shape, strict=True)):
-                return ex.as_expr(self.source.read()[tuple(position)], self.dtype)  # type: ignore[arg-type]
+                return ex.as_expr(self.source.read()[tuple(position)], self.dtype)
         return ex.load(self, indices)
 
     def become(self, other: Tensor) -> None:

@@ -134,7 +134,8 @@ class Interpreter:
             array = array.reshape(-1)
         if not all(map(within, indices, extents)):
             return None
-        strides, start = [0] * len(ranges), []
+        strides = [0] * len(ranges)
+        start: list[Any] = []
         for index, stride in zip(indices, array.strides, strict=True):
             first = self.size(index.value[1])
             for term, factor in terms_of(index):

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -65,14 +66,20 @@ class Conv(Primitive):
             for n, s, k, d in zip(space, self.strides, window, self.dilations, strict=True)
         ]
         margins = [(max(p, 0), max(r - p - n, 0)) for p, r, n in zip(pads, reach, x.shape[2:], strict=True)]
-        x = np.pad(x, [(0, 0), (0, 0), *margins])[(..., *(slice(max(-p, 0), None) for p in pads))]
+        x = _last_axes(np.pad(x, [(0, 0), (0, 0), *margins]), [slice(max(-p, 0), None) for p in pads])
         w = w.reshape(self.groups, -1, *w.shape[1:])
         total = np.zeros((batch, *w.shape[:2], int(np.prod(space))), x.dtype)
         for tap in itertools.product(*map(range, window)):
             parts = zip(tap, self.dilations, space, self.strides, strict=True)
-            taken = x[(..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in parts))]
-            total += _matmul(np.ascontiguousarray(w[(..., *tap)]), taken.reshape(batch, self.groups, w.shape[2], -1))
+            taken = _last_axes(x, [slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in parts])
+            total += _matmul(
+                np.ascontiguousarray(_last_axes(w, tap)), taken.reshape(batch, self.groups, w.shape[2], -1)
+            )
         return total.reshape(batch, -1, *space)
+
+
+def _last_axes(x: Array, index: Sequence[Any]) -> Array:
+    return x[(..., *index)]
 
 
 def _matmul(a: Array, b: Array) -> Array:

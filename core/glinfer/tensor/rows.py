@@ -34,7 +34,8 @@ class Norm(Primitive):
 
     def expand(self) -> Tensor:
         x = self.x - math.mean(self.x, [-1], keepdims=True) if self.centered else self.x
-        return x / math.sqrt(math.mean(x * x, [-1], keepdims=True) + self.epsilon)
+        spread: Tensor = math.sqrt(math.mean(x * x, [-1], keepdims=True) + self.epsilon)
+        return x / spread
 
 
 @dataclass(frozen=True, eq=False)

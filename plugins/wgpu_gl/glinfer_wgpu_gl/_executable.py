@@ -8,24 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from glinfer import dtypes, ir
+from glinfer import ir
 from glinfer.backend import DeviceTensor, Executable, Schedule, Step
 from glinfer.codegen import comment_text
 from glinfer.dtypes import Array
 from glinfer.errors import BackendError, UnsupportedError
 from glinfer.ir import Constant, Tensor
 from glinfer_wgpu_gl._driver import ALIGNMENT, CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
+from glinfer_wgpu_gl._formats import choose_formats
 from glinfer_wgpu_gl._launches import build_launches
-from glinfer_wgpu_gl._linking import link, writes_only_quads
+from glinfer_wgpu_gl._linking import link
 from glinfer_wgpu_gl._memory import BufferTensor
-from glinfer_wgpu_gl._shader import Launch
-from glinfer_wgpu_gl._storage import HALF, Format
+from glinfer_wgpu_gl._storage import Format
 
 if TYPE_CHECKING:
     from glinfer_wgpu_gl._device import ComputeDevice
 
-#: Smaller constants are biases and scales, whose precision is worth more than their bytes.
-_HALVED_ELEMENTS = 4096
 _BINDINGS_KEPT = 1024
 #: The inputs and outputs of a run that lie in device tensors' own buffers, and so are not copied.
 _Placed = dict[Tensor, Resource]
@@ -47,7 +45,7 @@ class ComputeExecutable(Executable):
         self._schedule, self._driver, self._memory, self._limits = schedule, device.driver, device.pool, device.limits
         self._tilings = device.tilings
         self.launches = build_launches(schedule.steps, device)
-        self._formats = formats = _choose_formats(schedule, self.launches, device.halves)
+        self._formats = formats = choose_formats(schedule, self.launches, device.halves)
         self._piece_bytes = device.piece_bytes
         self._modules = [
             link(launch, step.output, formats, lambda x: device.pieces(x, formats[x]), device.piece_bytes)
@@ -199,8 +197,8 @@ class ComputeExecutable(Executable):
         for position, (owner, block) in enumerate(replay.owners):
             if touched := self._at_the_edge[owner]:
                 key = (owner, block, *[placed[x].serial if x in placed else None for x in touched])
-                program, _, *rest = dispatches[position]
-                dispatches[position] = Dispatch(program, self._bound.get(key) or self._bind(key, placed), *rest)
+                bound = self._bound.get(key) or self._bind(key, placed)
+                dispatches[position] = dispatches[position]._replace(bound=bound)
         return dispatches
 
     def _prepare(self, symbols: tuple[int, ...]) -> _Replay:
@@ -275,22 +273,3 @@ def _largest(group: list[Tensor], formats: dict[Tensor, Format]) -> list[Tensor]
     """The tensors of a group that can decide its size: the first, and one for each symbolic size."""
     symbolic = {(ir.size_key(x.size), formats[x]): x for x in group if isinstance(x.size, ir.Sym)}
     return [*symbolic.values(), *[x for x in group if isinstance(x.size, int)][:1]]
-
-
-def _choose_formats(schedule: Schedule, launches: Sequence[Launch], halves: bool) -> dict[Tensor, Format]:
-    formats = {x: Format.wide(x.dtype) for x in schedule.inputs}
-    for tensor in schedule.constants:
-        assert isinstance(tensor.source, Constant)
-        formats[tensor] = Format.narrow(tensor.source.dtype)
-        if halves and formats[tensor].dtype == dtypes.FLOAT32 and _fits_in_halves(tensor.source):
-            formats[tensor] = HALF
-    for step, launch in zip(schedule.steps, launches, strict=True):
-        halved = halves and step.output.dtype == dtypes.FLOAT32 and writes_only_quads(launch.writes)
-        # What comes from sizes and constants alone is masks and positions, which need their whole range.
-        from_data = any(not isinstance(x.source, Constant) and dtypes.is_float(x.dtype) for x in launch.reads)
-        formats[step.output] = HALF if halved and from_data else Format.wide(step.output.dtype)
-    return formats | {output.tensor: Format.wide(output.tensor.dtype) for output in schedule.outputs}
-
-
-def _fits_in_halves(constant: Constant) -> bool:
-    return math.prod(constant.shape) >= _HALVED_ELEMENTS and bool(np.abs(constant.read()).max() < 65504)

@@ -221,5 +221,5 @@ class GlDriver(Driver):
             buffer = self.allocate(nbytes, flags | api.CLIENT_STORAGE)
             address = self.gl.MapBufferRange(api.COPY_WRITE_BUFFER, 0, nbytes, flags)
             self.check(f"mapping {nbytes} bytes")
-            self._staging[direction] = buffer, np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+            self._staging[direction] = buffer, np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
         return self._staging[direction]
