@@ -160,3 +160,23 @@ def test_check_operator_finds_the_backends_and_installed_operators(install):
     source = f"operator = op('Twice', domain='com.acme')(lambda x: x * 2.0)\n{hook('glinfer_ops', '[operator]')}"
     install("acme_twice", source)
     assert "numpy" in check_operator(__import__("acme_twice").operator, lambda x: 2 * x, X)
+
+
+def test_an_operator_may_count_from_the_end_and_use_arrays(backend):
+    scale = np.float32([1, 2, 3])
+    last = glinfer.op("Last", domain="com.acme")(lambda x: scale * T.map(x.shape, lambda row, _: x[row, -1]))
+    check_operator(last, lambda x: scale * x[:, -1:], X, backends=[backend])
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: x[:, 1:], "T.narrow"),
+        (lambda x: x if x > 0 else -x, "T.where"),
+        (lambda x: T.reduce_axes("sum", x, [0]), "add, mul, min or max"),
+        (lambda x: x[0, 0], "gave Expr, not a tensor"),
+    ],
+)
+def test_a_mistake_in_an_operator_is_explained(function, advice):
+    with pytest.raises(glinfer.GlinferError, match=f"Shift 'y'.*{advice}"):
+        run(SHIFT, plugins=[glinfer.op("Shift", domain="com.acme")(function)])

@@ -19,7 +19,7 @@ from glinfer._plan.folding import fold
 from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.contracts import NodeInfo, Subgraph
-from glinfer.errors import BackendError, GlinferError, ModelError, UnsupportedError
+from glinfer.errors import BackendError, GlinferError, ModelError, PluginError, UnsupportedError
 from glinfer.ir import Constant, Depends, Tensor, hint, topological, upper_bound
 from glinfer.ir.graph import constant, label_new, map_
 from glinfer.ir.known import NeedsRunError, known_array, known_values
@@ -264,6 +264,8 @@ def _nested(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _typed(value: Any, dtype: dtypes.DType | None) -> Any:
     """A result under the type that the schema gives it, so that a lowering need not mind float16."""
+    if not isinstance(value, Tensor | list | None):
+        raise PluginError(f"its function gave {type(value).__name__}, not a tensor")
     if dtype is None or not isinstance(value, Tensor) or value.dtype == dtype:
         return value
     return map_(value.shape, lambda *index: value[index], dtype)

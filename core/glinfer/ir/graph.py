@@ -164,9 +164,10 @@ class Tensor(Arithmetic):
         raise TypeError("a tensor cannot be iterated")
 
     def __getitem__(self, key: Any) -> Expr:
-        indices = tuple(map(ex.as_index, key if isinstance(key, tuple | list) else (key,)))
-        if len(indices) != self.ndim:
-            raise ModelError(f"expected a tensor of rank {len(indices)}, but it has the shape {list(self.shape)}")
+        key = key if isinstance(key, tuple | list) else (key,)
+        if len(key) != self.ndim:
+            raise ModelError(f"expected a tensor of rank {len(key)}, but it has the shape {list(self.shape)}")
+        indices = tuple(map(_position, key, self.shape))
         if self.dtype.kind not in "biuf" and dtypes.compute_type(self.dtype) == self.dtype:
             raise UnsupportedError(f"a kernel cannot read {'strings' if self.dtype.kind == 'O' else self.dtype}")
         if self.size == 0:
@@ -186,7 +187,14 @@ class Tensor(Arithmetic):
             self.source = Map(axes, other[axes])
 
     def _apply(self, op: str, *operands: Any) -> Tensor:
-        return elementwise(functools.partial(ex.apply, op), *operands)
+        lifted = (constant(x) if isinstance(x, np.ndarray) and x.ndim else x for x in operands)
+        return elementwise(functools.partial(ex.apply, op), *lifted)
+
+
+def _position(index: Any, extent: Size) -> Expr:
+    if isinstance(index, slice):
+        raise TypeError("x[...] is one element: take a range with T.narrow")
+    return ex.as_index(index + extent if type(index) is int and index < 0 else index)
 
 
 def _depends(shape: Shape, source: Primitive) -> Depends:
@@ -253,6 +261,8 @@ def identity_of(op: ReduceOp, dtype: DType) -> Expr:
 
 def reduce_(op: ReduceOp, shape: Sequence[Size], extents: Sequence[Size], element: Callable[..., Any]) -> Tensor:
     """The tensor that combines `element(index, inner)` over all `inner` indices. Both are tuples."""
+    if op not in ("add", "mul", "min", "max"):
+        raise ValueError(f"a reduction is add, mul, min or max, not {op!r}")
     if product(shape) == 0 or product(extents) == 0:
         body = ex.as_expr(element(variables([2] * len(shape)), variables([2] * len(extents), "r")))
         return map_(shape, lambda *_: identity_of(op, body.dtype), stored_type(body))
