@@ -1,5 +1,6 @@
 """Runs each page's `python` blocks in order, and its `sh` lines that start with `glinfer`, in a process of its own."""
 
+import importlib
 import re
 import shlex
 import subprocess
@@ -55,3 +56,9 @@ def test_links_lead_somewhere():
 def test_the_readme_lists_every_page():
     listed = set(LINK.findall(PAGES[0].read_text(encoding="utf-8")))
     assert {f"docs/{page.name}" for page in PAGES[1:]} <= listed
+
+
+@pytest.mark.parametrize("module", ["glinfer", "glinfer.tensor", "glinfer.layout", "glinfer.testing"])
+def test_the_api_page_lists_every_public_name(module):
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
+    assert set(importlib.import_module(module).__all__) <= words
