@@ -37,7 +37,7 @@ class _Rows:
         with shader.main(ir.ceil_div(self.count, teams)):
             shader.line(f"int any_row = group * {teams} + (thread >> {self.team.bit_length() - 1}u);")
             row = shader.index("row", f"min(any_row, {shader.size(self.count - 1)})", self.count)
-            self._member = shader.index("member", f"thread & {self.team - 1}", self.team)
+            shader.index("member", f"thread & {self.team - 1}", self.team)
             outer = ir.unflatten(row, self.step.output.shape[:-1])
             for name in self.held:
                 shader.line(f"vec4 {name} = vec4({shader.literal(padding, dtypes.FLOAT32)});")
