@@ -30,6 +30,7 @@ def holdings(session):
     gc.collect()
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     device = session._context.device
+    device.call(lambda: None)  # what a close has queued may queue more
     on_device = device.call(lambda: (device.memory()[0], live_objects(device)))
     return on_device, sys.getallocatedblocks()
 
