@@ -16,7 +16,7 @@ from helpers import make_model, noise
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-BACKEND = re.compile(r"""(?:backend=|--backend|--target)['", ]+(gl33|gl|wgpu|webgl1|webgl2|webgl)\b""")
+BACKEND = re.compile(r"""(?:backend=|"backend":|--backend|--target)['", ]+(gl33|gl|wgpu|webgl1|webgl2|webgl)\b""")
 LINK = re.compile(r"\]\((?!https?:)([^)#]+)[^)]*\)")
 
 
