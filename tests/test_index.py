@@ -95,3 +95,9 @@ def test_a_reduction_over_a_symbolic_extent_of_one():
     session = glinfer.InferenceSession(model, backend="numpy")
     for length in (5, 2, 3):
         assert_close(session.run(None, {"x": noise(length)}), [noise(length)[::2].max()])
+
+
+def test_a_split_that_keeps_a_product_small_is_not_undone():
+    low, high = ir.divide(ir.variable("i", 70000), 64)[::-1]
+    index = ir.flatten([low * 50021 + high * 51299], [2**30])
+    assert index.high < 2**26

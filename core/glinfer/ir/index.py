@@ -21,6 +21,7 @@ from glinfer.ir.sizes import (
 )
 
 Terms = list[tuple[Expr, Size]]
+_EXACT_EVERYWHERE = 1 << 24
 
 
 def linear(terms: Iterable[tuple[Expr, Size]], offset: Size = 0) -> Expr:
@@ -124,12 +125,17 @@ def recombine(index: Expr) -> Expr:
                 continue
             quotient = divide(term.args[0], term.value)[0]
             merged = linear([(index, 1), (term, -factor), (term.args[0], factor), (quotient, -factor * term.value)])
-            if merged.divisions < index.divisions:
+            if merged.divisions < index.divisions and _reach(merged) <= max(2 * _reach(index), _EXACT_EVERYWHERE):
                 index = merged
                 break
         else:
             break
     return index
+
+
+def _reach(index: Expr) -> int:
+    """How large its terms get. A split may be there to keep a product from overflowing."""
+    return sum(abs(hint(f)) * max(-hint(term.low), hint(term.high)) for term, f in terms_of(index))
 
 
 def _split(index: Expr, divisor: Size) -> tuple[Expr, Expr]:
