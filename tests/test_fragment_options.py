@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from conftest import require
+from conftest import AT_LEAST_LIMITS, require
 from fragment_plans import (
     IMAGE,
     network_plan,
@@ -25,6 +25,7 @@ from glinfer.errors import InputError, UnsupportedError
 from glinfer.layout import Kind, Strategy, texture_layout
 
 package = pytest.importorskip("glinfer_webgl_compat")
+needs_half_floats = pytest.mark.skipif(AT_LEAST_LIMITS, reason="WebGL 1 promises no half floats")
 
 
 def test_the_seven_differences_of_the_dialects():
@@ -80,11 +81,13 @@ def test_floats_in_bytes_keep_every_bit(fragment_backend):
     assert np.isnan(y[:, 2]).all()
 
 
+@needs_half_floats
 def test_half_floats_are_targets_only_on_request(fragment_backend):
     assert "rgba16f" not in target_formats(network_plan(fragment_backend))
     assert "rgba16f" in target_formats(network_plan(fragment_backend, precision="float16", tolerance=5e-3))
 
 
+@needs_half_floats
 def test_narrow_weights_stay_narrow(fragment_backend):
     body = "h = Cast<to=1>(half) a = MatMul(x, h) d = DequantizeLinear(bytes, scale) y = MatMul(a, d)"
     weights = {

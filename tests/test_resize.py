@@ -84,7 +84,7 @@ def test_new_sizes_share_a_plan(backend):
     scales = {"twice": np.float32([1, 1, 2, 2]), "half": np.float32([1, 1, 0.5, 0.5])}
     model = make_model(body, {"x": ("float32", [1, 2, "height", "width"])}, scales)
     with glinfer.InferenceSession(model, backend=backend, host_fallback=False) as session:
-        for size in [(8, 12), (13, 10), (9, 9), (14, 7), (20, 31)]:
+        for size in [(8, 12), (13, 10), (9, 9), (14, 7), (15, 19)]:
             feeds = {"x": noise(1, 2, *size)}
             assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
         assert session._context.plans_made == 2

@@ -77,15 +77,17 @@ class Assembly:
         self, step: Step | None, shader: Shader, title: str, targets: Sequence[int], rows: Size, cost: Size
     ) -> None:
         """Add a draw over the first rows of some textures."""
+        draft = self.draft(step, shader, title, self._textures[targets[0]].width, cost)
+        self.draws.append(replace(draft, targets=tuple(targets), rows=rows))
+
+    def draft(self, step: Step | None, shader: Shader, title: str, width: int, cost: Size) -> Draw:
+        """A draw that has no targets and no rows yet."""
         if len(shader.samplers) > self.capabilities.samplers:
             raise UnsupportedError(
                 f"{', '.join(step.origin) if step else title} reads {len(shader.samplers)} textures at once, "
                 f"and the limit on samplers is {self.capabilities.samplers}"
             )
-        width, source = self._textures[targets[0]].width, shader.source([title])
-        self.draws.append(
-            Draw(step, source, tuple(shader.samplers), tuple(targets), width, 0, rows, tuple(shader.sizes), cost)
-        )
+        return Draw(step, shader.source([title]), tuple(shader.samplers), (), width, 0, tuple(shader.sizes), cost)
 
     def transfer(self, name: str, tensor: Tensor, shape: Shape, dtype: DType) -> Transfer:
         storage, textures = self.memory[tensor].storage, self.memory[tensor].textures

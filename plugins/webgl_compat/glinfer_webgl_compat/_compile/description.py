@@ -47,9 +47,8 @@ class Draw:
     samplers: tuple[int, ...]
     #: The colour attachments, which are of one size.
     targets: tuple[int, ...]
-    #: The scissor box is (0, first_row, width, rows). It may reach past the target.
+    #: The scissor box is (0, 0, width, rows). It may reach past the target.
     width: int
-    first_row: Size
     rows: Size
     #: Number n is `uniform int size<n>`.
     sizes: tuple[Size, ...]

@@ -26,7 +26,8 @@ class FragmentDevice(Device):
         self.policy = StoragePolicy(capabilities, options)
 
     def inputs_taken(self, tensor: Tensor) -> int:
-        return self.policy.textures_needed(tensor)
+        """Its textures, or as many of them as a pass is likely to bind."""
+        return min(self.policy.textures_needed(tensor), max(self.max_step_inputs // 4, 1))
 
     def refusal(self, tensor: Tensor) -> str | None:
         source = tensor.source
@@ -59,7 +60,7 @@ class FragmentDevice(Device):
         storage = assembly.memory[tensor].storage
         if isinstance(tensor.source, Constant) or storage.encoding == "float16" or not storage.is_dense:
             copy = self.policy.of_transfer(Tensor(tensor.shape, tensor.dtype, Primitive()))
-            emit_copy(assembly, None, tensor, copy, "Output", 1)
+            emit_copy(assembly, None, tensor, copy, "Output")
             tensor = copy.tensor
         return assembly.transfer("", tensor, output.shape, output.dtype)
 

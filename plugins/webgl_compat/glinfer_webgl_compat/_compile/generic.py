@@ -9,6 +9,7 @@ from glinfer.backend import Step
 from glinfer.codegen import loop_iterations
 from glinfer.ir import Expr, Map, Primitive, Reduce, Size, Tensor
 from glinfer_webgl_compat._compile.assembly import Assembly
+from glinfer_webgl_compat._compile.pages import PagedStep, needs_pages
 from glinfer_webgl_compat._compile.shader import LONGEST_LOOP, Placed, Shader
 from glinfer_webgl_compat._compile.storage import Storage
 
@@ -24,18 +25,20 @@ _MAX_UNROLLED_NODES = 40
 def emit_map(step: Step, assembly: Assembly) -> None:
     source: Map = step.primitive
     merge_bands(assembly, step.inputs, step)
-
-    def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
-        return [step.result(index, ir.substitute(source.body, source.axes, index)) for index in indices]
-
     storage = assembly.policy.of_result(step.output, exact=step.output in assembly.outputs)
-    emit_elements(assembly, step, storage, compute, "Map", len(step.inputs))
+    emit_body(assembly, step, storage, source.axes, step.result(source.axes, source.body), "Map")
 
 
 def emit_reduce(step: Step, assembly: Assembly) -> None:
     source: Reduce = step.primitive
     merge_bands(assembly, step.inputs, step)
     dtype = source.body.dtype
+    if needs_pages(assembly, step.inputs):
+        totals = step.output if step.epilogue is None else Tensor(step.output.shape, dtype, Primitive())
+        PagedStep(assembly, step, totals, source.axes, source.body, source).emit()
+        if step.epilogue is not None:
+            emit_epilogue(assembly, step, totals)
+        return
     unrolled = _unrolled_axis(source, assembly)
     counters = [(f"r{axis}", n // 4 if axis == unrolled else n) for axis, n in enumerate(source.extents)]
     inner = [ir.variable(*counter) for counter in counters]
@@ -58,24 +61,48 @@ def emit_reduce(step: Step, assembly: Assembly) -> None:
         return [step.result(index, total) for index, total in zip(indices, totals, strict=True)]
 
     storage = assembly.policy.of_result(step.output, exact=True)
-    emit_elements(assembly, step, storage, compute, "Reduce", ir.product(source.extents) * len(step.inputs))
+    _emit_elements(assembly, step, storage, compute, "Reduce", ir.product(source.extents) * len(step.inputs))
 
 
 def merge_bands(assembly: Assembly, tensors: Sequence[Tensor], step: Step | None) -> None:
     """Gather each tensor that lies in bands into one texture, for a step that needs it so."""
     for tensor in tensors:
-        if (bands := assembly.memory[tensor].bands) > 1:
+        if assembly.memory[tensor].bands > 1:
             whole = Tensor(tensor.shape, tensor.dtype, Primitive())
             storage = assembly.policy.of_product(whole, exact=tensor in assembly.outputs)
-            emit_copy(assembly, step, tensor, storage, "Merge", bands)
+            emit_copy(assembly, step, tensor, storage, "Merge")
             assembly.memory[tensor] = assembly.memory[whole]
 
 
-def emit_copy(assembly: Assembly, step: Step | None, tensor: Tensor, storage: Storage, name: str, cost: int) -> None:
-    emit_elements(assembly, step, storage, lambda _, indices: [tensor[index] for index in indices], name, cost)
+def emit_copy(assembly: Assembly, step: Step | None, tensor: Tensor, storage: Storage, name: str) -> None:
+    axes = ir.variables(tensor.shape)
+    emit_body(assembly, step, storage, axes, tensor[axes], name)
 
 
-def emit_elements(
+def emit_epilogue(assembly: Assembly, step: Step, values: Tensor) -> None:
+    """A step's epilogue in a draw of its own, on the values of its primitive."""
+    axes = ir.variables(values.shape)
+    body = step.result(axes, values[axes])
+    merge_bands(assembly, [load.value for load in ir.loads(body)], step)
+    emit_body(assembly, step, assembly.policy.of_result(step.output, exact=True), axes, body, "Epilogue")
+
+
+def emit_body(
+    assembly: Assembly, step: Step | None, storage: Storage, axes: Sequence[Expr], body: Expr, name: str
+) -> None:
+    """The draws that fill a tensor with an expression of its axes."""
+    inputs = {load.value for load in ir.loads(body)}
+    if needs_pages(assembly, inputs):
+        PagedStep(assembly, step, storage.tensor, axes, body).emit()
+        return
+
+    def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
+        return [ir.substitute(body, axes, index) for index in indices]
+
+    _emit_elements(assembly, step, storage, compute, name, sum(len(assembly.memory[x].textures) for x in inputs))
+
+
+def _emit_elements(
     assembly: Assembly, step: Step | None, storage: Storage, compute: Compute, name: str, cost: Size
 ) -> None:
     """The draws that fill a tensor, and if its integers may be inexact, those that raise the alarm."""
@@ -99,17 +126,7 @@ def _print_part(shader: Shader, storage: Storage, part: int, compute: Compute) -
         shader.declare_position()
         if len(storage.parts) > 1:
             shader.line(f"y += {shader.uniform(part * storage.width)};")
-        texel = texel_index(shader, storage, [f"t{axis}" for axis in range(len(storage.shape))])
-        shader.store(storage, compute(shader, storage.elements(texel)))
-
-
-def texel_index(shader: Shader, storage: Storage, names: Sequence[str]) -> list[Expr]:
-    """Put in variables the index of the texel at x and y."""
-    x, y = ir.variable("x", storage.width), ir.variable("y", storage.height)
-    extents = storage.texel_shape
-    first = next((axis for axis, n in enumerate(extents) if not ir.same_size(n, 1)), 0)
-    index = (ir.as_index(0),) * first + ir.unflatten(y * storage.width + x, extents[first:])
-    return list(map(shader.named, names, index, extents))
+        shader.store(storage, compute(shader, storage.elements(shader.texel_index(storage))))
 
 
 def _unrolled_axis(source: Reduce, assembly: Assembly) -> int | None:

@@ -68,11 +68,17 @@ class Shader(Printer):
         """Put this fragment's column and row in the variables x and y."""
         self.line("int x = int(gl_FragCoord.x);\nint y = int(gl_FragCoord.y);")
 
-    def named(self, name: str, index: Expr, extent: Size) -> Expr:
-        """An index in a variable of its own. Past the end it is the last one, so that padding reads nothing odd."""
-        if not ir.same_size(extent, 1):
-            self.line(f"int {name} = {self.value(ir.apply('min', index, extent - 1))};")
-        return ir.variable(name, extent)
+    def texel_index(self, storage: Storage, names: Sequence[str] = ()) -> list[Expr]:
+        """The index of the texel at x and y, in variables. It is clamped, so that padding reads nothing odd."""
+        x, y = ir.variable("x", storage.width), ir.variable("y", storage.height)
+        extents = storage.texel_shape
+        names = names or [f"t{axis}" for axis in range(len(extents))]
+        first = next((axis for axis, n in enumerate(extents) if not ir.same_size(n, 1)), 0)
+        index = (ir.as_index(0),) * first + ir.unflatten(y * storage.width + x, extents[first:])
+        for name, i, extent in zip(names, index, extents, strict=True):
+            if not ir.same_size(extent, 1):
+                self.line(f"int {name} = {self.value(ir.apply('min', i, extent - 1))};")
+        return list(map(ir.variable, names, extents))
 
     @contextlib.contextmanager
     def loops(self, counters: Sequence[tuple[str, Size]], needed: Sequence[Expr]) -> Iterator[None]:

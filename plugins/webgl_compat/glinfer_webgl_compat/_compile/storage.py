@@ -29,6 +29,7 @@ _FORMATS: dict[Encoding, Format] = {
 }
 _UNPACKED, _SQUARES, _QUADS = map(find_kind, ("unpacked", "packed", "packed_last_dimension"))
 _WHOLE_ROWS = find_strategy("whole_rows")
+_MAX_PARTS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +167,10 @@ class StoragePolicy:
         half = self._half and not (exact and self._can.float_targets)
         return self._place(tensor, "float16" if half else "float32", _QUADS)
 
+    def of_single(self, tensor: Tensor) -> Storage:
+        """One element in each texel, however large the tensor."""
+        return self._place(tensor, self._exact_encoding(tensor.dtype), _UNPACKED, may_pack=False)
+
     def of_alarm(self, tensor: Tensor) -> Storage:
         return self._place(tensor, "rgba8", _UNPACKED)
 
@@ -174,7 +179,9 @@ class StoragePolicy:
             return "uint64" if dtype.itemsize == 8 else "uint32"
         return "float32" if self._can.float_targets else "rgba8"
 
-    def _place(self, tensor: Tensor, encoding: Encoding, kind: Kind, flat: bool = False) -> Storage:
+    def _place(
+        self, tensor: Tensor, encoding: Encoding, kind: Kind, *, flat: bool = False, may_pack: bool = True
+    ) -> Storage:
         if tensor.size > 1 << self._can.index_bits:
             raise UnsupportedError(f"{_named(tensor)} has more elements than {self._can.index_bits}-bit indices reach")
         side, asked = self._can.max_texture_size, self._options.layout_strategy
@@ -187,14 +194,14 @@ class StoragePolicy:
                 layout = texture_layout(kind.texel_shape(shape) if kind.counts_texels else shape, kind, side, strategy)
                 form = self._format(encoding, kind)
                 return Storage(tensor, encoding, form, kind, flat, layout.width, layout.height, (layout.height,))
-        return self._split(tensor, encoding)
-
-    def _split(self, tensor: Tensor, encoding: Encoding) -> Storage:
         has_lanes = encoding in ("float16", "byte") or (encoding == "float32" and self._packs and _is_float(tensor))
-        kind, side = _QUADS if has_lanes else _UNPACKED, self._can.max_texture_size
+        return self._split(tensor, encoding, _QUADS if has_lanes and may_pack else _UNPACKED)
+
+    def _split(self, tensor: Tensor, encoding: Encoding, kind: Kind) -> Storage:
+        side = self._can.max_texture_size
         height = ir.ceil_div(tensor.size, kind.channels * side)
         full = int(ir.ceil_div(height, side)) - 1
-        if full >= 16 * self._can.samplers:
+        if full >= _MAX_PARTS:
             raise UnsupportedError(f"{_named(tensor)} would take {full + 1} textures of the greatest size, {side}")
         parts = (side,) * full + (height - full * side,)
         return Storage(tensor, encoding, self._format(encoding, kind), kind, True, side, height, parts)

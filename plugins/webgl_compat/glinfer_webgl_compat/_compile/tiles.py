@@ -13,7 +13,7 @@ from glinfer.backend import Step
 from glinfer.ir import Expr, Primitive, Size, Tensor
 from glinfer_webgl_compat._compile.assembly import Assembly
 from glinfer_webgl_compat._compile.bands import count_bands, fetches_per_fragment, slides
-from glinfer_webgl_compat._compile.generic import emit_elements, merge_bands, texel_index
+from glinfer_webgl_compat._compile.generic import emit_epilogue, merge_bands
 from glinfer_webgl_compat._compile.products import QuadProduct
 from glinfer_webgl_compat._compile.shader import Shader
 from glinfer_webgl_compat._compile.storage import Storage
@@ -38,15 +38,13 @@ def emit_product(step: Step, assembly: Assembly) -> None:
         return
     sums = Tensor(step.output.shape, dtypes.FLOAT32, Primitive())
     _emit(step, assembly, sums)
-    merge_bands(assembly, [sums, *(load.value for load in ir.loads(step.epilogue.body))], step)
-    storage = assembly.policy.of_result(step.output, exact=True)
-    emit_elements(
-        assembly, step, storage, lambda _, at: [step.result(i, sums[i]) for i in at], "Epilogue", len(step.inputs)
-    )
+    emit_epilogue(assembly, step, sums)
 
 
 def _can_fuse(epilogue: Expr, assembly: Assembly) -> bool:
-    """Whether the epilogue is small, gives floats, and needs no watch on its integers."""
+    """Whether the epilogue is small, reads no split tensor, gives floats, and needs no watch on its integers."""
+    if any(len(assembly.memory[load.value].storage.parts) > 1 for load in ir.loads(epilogue)):
+        return False
     trial = assembly.shader()
     trial.value(epilogue)
     is_small = len(ir.walk(epilogue)) <= _MAX_EPILOGUE_NODES
@@ -75,7 +73,7 @@ def _emit(step: Step, assembly: Assembly, output: Tensor) -> None:
 def _print_main(shader: Shader, step: Step, storage: Storage, bands: int, with_epilogue: bool) -> None:
     with shader.block("void main()"):
         shader.declare_position()
-        group, quad = texel_index(shader, storage, ("rows", "quad"))
+        group, quad = shader.texel_index(storage, ("rows", "quad"))
         rows = [group * bands + band for band in range(bands)]
         sums = _print_sums(shader, step, rows, quad)
         if with_epilogue and step.epilogue is not None:

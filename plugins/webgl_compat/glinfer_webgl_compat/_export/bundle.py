@@ -173,7 +173,7 @@ class _Variant:
                 "shader": self._shared.shader(x.source),
                 "samplers": [numbers[texture] for texture in x.samplers],
                 "targets": [numbers[texture] for texture in x.targets],
-                "box": fixed(x.first_row, x.width, x.rows),
+                "box": fixed(x.width, x.rows),
                 "sizes": fixed(*x.sizes),
                 "cost": fixed(x.cost)[0],
             }

@@ -378,7 +378,7 @@ class Device {
     }
   }
 
-  draw({ program, framebuffer, samplers, scales, sizes, box: [firstRow, width, rows], cost }) {
+  draw({ program, framebuffer, samplers, scales, sizes, box: [width, rows], cost }) {
     const { gl } = this;
     gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
     gl.useProgram(program);
@@ -391,7 +391,7 @@ class Device {
     const band = 4 * Math.ceil(FETCHES_IN_A_BATCH / (4 * width * Math.max(cost, 1)));
     for (let row = 0; row < rows; row += band) {
       const height = Math.min(band, rows - row);
-      gl.scissor(0, firstRow + row, width, height);
+      gl.scissor(0, row, width, height);
       gl.drawArrays(gl.TRIANGLE_STRIP, 0, 4);
       this.fetches += width * height * cost;
       if (this.fetches >= FETCHES_IN_A_BATCH) {

@@ -130,11 +130,11 @@ class Replay(Executable):
 
     def _pieces(self, draw: Draw) -> Iterator[tuple[tuple[int, int, int, int], int]]:
         """Scissor boxes that cover a draw, each with its cost."""
-        first, rows, row_cost = self._size(draw.first_row), self._size(draw.rows), self._size(draw.cost) * draw.width
+        rows, row_cost = self._size(draw.rows), self._size(draw.cost) * draw.width
         stride = max(FETCHES_PER_FLUSH // row_cost // 2 * 2, 2)
         for start in range(0, rows, stride):
             count = min(stride, rows - start)
-            yield (0, first + start, draw.width, count), count * row_cost
+            yield (0, start, draw.width, count), count * row_cost
 
     def _allocate(self, symbols: tuple[int, ...]) -> None:
         if symbols == self._allocated_for:
@@ -214,7 +214,7 @@ def _sizes_in(plan: Description) -> Iterator[Size]:
     yield from (texture.height for texture in plan.textures)
     yield from (alarm.rows for alarm in plan.alarms)
     for draw in plan.draws:
-        yield from (draw.first_row, draw.rows, draw.cost, *draw.sizes)
+        yield from (draw.rows, draw.cost, *draw.sizes)
     for transfer in plan.inputs + plan.outputs:
         yield from (*transfer.shape, *(rows for _, rows in transfer.textures))
 
