@@ -22,7 +22,8 @@ def test_convolutions_of_every_shape(fragment_backend):
     weights = {"plain": (5, 6, 3, 2), "grouped": (6, 3, 2, 2), "multiplied": (12, 1, 3, 3), "w1d": (4, 3, 3)}
     feeds = {"x": noise(2, 6, 7, 9), "line": noise(1, 3, 11)}
     plan = plan_of(fragment_backend, body, feeds, {name: noise(*shape) for name, shape in weights.items()})
-    assert len({draw.step for draw in plan.draws if "roduct" in draw.source}) == 4
+    skip_without_float_targets(fragment_backend)
+    assert len({draw.step for draw in plan.draws if "results for each fragment" in draw.source}) == 4
 
 
 @pytest.mark.parametrize("targets", [1, 3, 8])
