@@ -133,7 +133,8 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 @OPERATORS.op("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     mean, variance = _moments(x, axes or range(x.ndim))
-    return (x - mean) / (T.sqrt(variance) + epsilon)
+    deviation: Tensor = T.sqrt(variance)
+    return (x - mean) / (deviation + epsilon)
 
 
 @OPERATORS.op("LRN")

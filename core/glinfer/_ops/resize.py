@@ -78,14 +78,17 @@ def _from_scales(lengths: Shape, scales: Any) -> list[tuple[Size, Ratio]]:
     return [(scaled_length(n, scale), Ratio.meant_by(scale)) for n, scale in zip(lengths, scales.tolist(), strict=True)]
 
 
+def _compared(a: Ratio, b: Ratio) -> Any:
+    return a.after * b.before - b.after * a.before
+
+
 def _from_sizes(lengths: Shape, sizes: Shape, policy: str) -> list[tuple[Size, Ratio]]:
     if len(sizes) != len(lengths):
         raise ModelError(f"expected {len(lengths)} sizes, not {list(sizes)}")
     ratios = list(map(Ratio.of, sizes, lengths))
     if one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller") == "stretch":
         return list(zip(sizes, ratios, strict=True))
-    by_value = functools.cmp_to_key(lambda a, b: a.after * b.before - b.after * a.before)
-    scale = (min if policy == "not_larger" else max)(ratios, key=by_value)
+    scale = (min if policy == "not_larger" else max)(ratios, key=functools.cmp_to_key(_compared))
     return [((2 * n * scale.after + scale.before) // (2 * scale.before), scale) for n in lengths]
 
 

@@ -66,7 +66,7 @@ def _means(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
             lambda total, n: total / T.cast(n, total.dtype), T.scatter(x, rows, updates, "add"), counts
         )
     wide = dtypes.UINT64 if x.dtype == dtypes.UINT64 else dtypes.INT64
-    x, updates, counts = (T.cast(tensor, wide) for tensor in (x, updates, counts))
+    x, updates, counts = (T.elementwise(T.cast, tensor, wide, dtype=wide) for tensor in (x, updates, counts))
     shares = T.map((*rows.shape, 1), lambda group, update, _: counts[group, rows[group, update], 0])
     quotients = T.scatter(x / counts, rows, updates / shares, "add")
     remainders = T.scatter(T.fmod(x, counts), rows, T.fmod(updates, shares), "add")

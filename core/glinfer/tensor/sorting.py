@@ -47,7 +47,7 @@ class Sort(Primitive):
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(x, kind="stable")
-        return order[..., : values.size(self.count)].astype(INT32)
+        return np.array(order[..., : values.size(self.count)], INT32)
 
     def _precedes(self, a: Expr, b: Expr) -> Expr:
         less, greater = (b, a) if self.descending else (a, b)
