@@ -58,6 +58,8 @@ def test_non_max_suppression_of_many_boxes(centered, most):
         ("y = NonZero(x)", np.zeros((2, 0), f32)),
         ("y = Det(x)", noise(2, 4, 4)),
         ('y = StringNormalizer<stopwords=["A"], locale="C.UTF-8">(x)', strings("a", "a café", "B")),
+        ("y, y_counts = StringSplit(x)", np.array(" a  b", object)),
+        ('y, y_counts = StringSplit<delimiter="-", maxsplit=2>(x)', strings("a--b-c", "", "d")),
         (r'y = RegexFullMatch<pattern="\\w+">(x)', strings("cafe", "café", "")),
         (
             'y = com.microsoft.Tokenizer<mark=1, mincharnum=2, pad_value="#", separators=[" ", ";+"]>(x)',

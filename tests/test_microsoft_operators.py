@@ -251,3 +251,65 @@ def test_group_query_attention_on_a_device(backend):
 def test_group_query_attention_refuses_lengths_beyond_its_cache(wrong):
     with pytest.raises(glinfer.GlinferError, match=r"out of range|total_sequence_length"):
         run(group_query(), group_query_feeds(1, 6, [7]) | wrong)
+
+
+def test_operators_that_onnx_adopted_later():
+    body = """y1 = .GridSample<mode="bilinear", padding_mode="border">(x, grid) y2 = .Trilu<upper=0>(x)
+        y3 = .GatherND(x, at) y4 = .TransposeMatMul<transB=1>(x, x)
+        y5, y6 = .CausalConvWithState<activation="silu", ndim=1>(line, w, b, past)"""
+    feeds = {"x": noise(1, 2, 4, 5), "grid": noise(1, 3, 3, 2), "line": noise(2, 3, 5), "past": noise(2, 3, 3)}
+    agree(body, feeds, {"at": np.int64([[0, 1]]), "w": noise(3, 1, 4), "b": noise(3)})
+
+
+SWIGLU = 'activation_type="swiglu", swiglu_fusion=1, swiglu_limit=1.5, activation_alpha=1.7, activation_beta=1.0'
+
+
+@pytest.mark.parametrize("normalized", [0, 1])
+@pytest.mark.parametrize("activation", [*(f'activation_type="{name}"' for name in ("relu", "gelu", "silu")), SWIGLU])
+def test_mixture_of_experts(activation, normalized):
+    width = 24 if activation == SWIGLU else 12
+    weights = {"up": noise(4, width, 8), "ub": noise(4, width), "down": noise(4, 8, 12), "db": noise(4, 8)}
+    body = f"y = .MoE<k=2, normalize_routing_weights={normalized}, {activation}>(x, router, up, ub, down, db)"
+    agree(body, {"x": noise(2, 3, 8), "router": noise(6, 4)}, weights)
+
+
+def quantized_experts(bits, blocks, zero_points):
+    """onnxruntime's CPU normalizes the routing weights of QMoE, whatever the attribute says."""
+    weights = {"up": levels(4, 128, 8 * bits), "down": levels(4, 64, 8 * bits), "ub": noise(4, 128)}
+    for name, rows in (("u", 128), ("d", 64)):
+        weights[f"{name}s"] = steps_of(4, rows, *blocks) / 2**bits
+        weights[f"{name}z"] = levels(4, rows, 4 * bits // 8) if blocks else levels(4, rows * bits // 8)
+    attributes = f"k=2, normalize_routing_weights=1, expert_weight_bits={bits}, {SWIGLU}"
+    inputs = "x, router, up, us, ub, down, ds" + ", , , , , uz, dz" * zero_points
+    body = f"y = .QMoE<{attributes}{', block_size=16' * bool(blocks)}>({inputs})"
+    return body, {"x": noise(3, 64), "router": noise(3, 4)}, weights
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize(("bits", "blocks"), [(4, ()), (4, (4,)), (8, ())])
+def test_quantized_mixture_of_experts(bits, blocks, zero_points):
+    agree(*quantized_experts(bits, blocks, zero_points))
+
+
+def test_experts_on_a_device(backend):
+    agree(*quantized_experts(4, (4,), True), backend)
+
+
+def linear_attention(rule, length, queries=2, keys=2, rates=2):
+    body = f"""y, y_state = .LinearAttention<q_num_heads={queries}, kv_num_heads=2, update_rule="{rule}">(
+        q, k, v, state, {"decay" * ("gated" in rule)}, {"beta" * ("delta" in rule)})"""
+    return body, {
+        "q": noise(2, length, 4 * queries), "k": noise(2, length, 4 * keys, seed=1) / 2, "v": noise(2, length, 6),
+        "state": noise(2, 2, 4, 3), "decay": -abs(noise(2, length, rates, seed=2)), "beta": noise(2, length, 2) / 2,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("heads", [{}, {"queries": 4, "rates": 8}, {"queries": 1, "keys": 1}], ids=str)
+@pytest.mark.parametrize(("rule", "length"), [("linear", 3), ("gated", 1), ("delta", 2), ("gated_delta", 7)])
+def test_linear_attention(rule, length, heads):
+    agree(*linear_attention(rule, length, **heads))
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_linear_attention_on_a_device(backend, length):
+    agree(*linear_attention("gated_delta", length), backend=backend)

@@ -2,13 +2,14 @@
 
 import inspect
 
+from helpers import check, noise
 from onnx import defs
 
 from glinfer._ops import glinfer_ops
 
 CONTRACTS = glinfer_ops()
 #: ONNX's reference implementation computes these.
-LEFT_TO_THE_REFERENCE = {"ImageDecoder", "StringConcat", "StringSplit"}
+LEFT_TO_THE_REFERENCE = {"ImageDecoder", "StringConcat"}
 
 
 def versions():
@@ -39,3 +40,11 @@ def test_every_operator_has_a_contract_or_a_function_body():
 def test_contracts_take_every_input_and_attribute():
     gaps = {(s.name, opset, c.kind): not_taken(s, c) for s, opset in versions() for c in contracts_of(s, opset)}
     assert {version: names for version, names in gaps.items() if names} == {}
+
+
+def test_experimental_operators_of_old_models():
+    body = """y1 = ImageScaler<scale=0.5, bias=[1.0, -2.0]>(x) y2 = Affine<alpha=2.0, beta=-1.0>(x)
+        y3 = Crop<border=[1, 2, 0, 1]>(x) y4 = Crop<border=[2, 1, 0, 0], scale=[2, 3]>(x)
+        y5 = ScaledTanh<alpha=2.0, beta=0.5>(x) y6 = ParametricSoftplus<alpha=2.0, beta=0.5>(x)
+        y7 = DynamicSlice(x, start, end, axis)"""
+    check("numpy", body, {"x": noise(1, 2, 5, 6)}, {"start": [1], "end": [-1], "axis": [3]}, opset=8)

@@ -38,6 +38,20 @@ cd tests && python -m node_cases gl wgpu                      # record these bac
 
 {failures}
 
+## Where onnxruntime gives another result
+
+| Operator | glinfer | onnxruntime's CPU |
+|---|---|---|
+| AveragePool from opset 22, with `ceil_mode` and `count_include_pad` | Divides by the whole window, as ONNX's \
+tests require, and logs a warning. | Leaves out what hangs over the pads, as PyTorch does. |
+| Pooling with a window larger than its input | An empty result or an error. | Sometimes one element. |
+| Linear Resize of integers | Rounds. | Truncates. |
+| A mean of no elements | NaN. | 0. |
+| MatMulNBits, QMoE | Never narrows the activations. | May round them to int8. |
+| QMoE | Obeys `normalize_routing_weights`. | Always normalizes. |
+| DFT, STFT | The imaginary part of a real bin is 0. | It is rounding noise, so the phase may be π or -π. \
+Kokoro's waveform depends on those signs, and so differs. |
+
 ## How each operator runs
 
 | How | Meaning |
@@ -105,7 +119,7 @@ def _domains(results):
     for domain, name in sorted(schemas.keys() | contracts.keys()):
         own, schema = contracts[domain, name], schemas.get((domain, name))
         row = [name, min((contract.since for contract in own), default=""), _how(own, schema)]
-        if schema is not None:
+        if schema is not None or not domain:
             row += [len(cases[name]), *(_cell(cases[name], backend) for backend in BACKENDS[1:])]
         sections[domain].append(row)
     sections.pop("glinfer", None)  # the operators that lowerings use among themselves

@@ -54,6 +54,18 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         raise UnsupportedError(f"Python's re cannot read the pattern {pattern!r}: {error}") from error
 
 
+@OPERATORS.op("StringSplit", since=20, kind="host")
+def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
+    """it works on strings"""
+    rows: list[list[str]] = [text.split(delimiter or None, maxsplit) if text else [] for text in x.flat]
+    return _padded(rows, "", x.shape), np.array(list(map(len, rows)), dtypes.INT64).reshape(x.shape)
+
+
+def _padded(rows: Sequence[list[str]], filler: str, shape: tuple[int, ...]) -> Array:
+    width = max(map(len, rows), default=0)
+    return np.array([row + [filler] * (width - len(row)) for row in rows], dtypes.STRING).reshape(*shape, width)
+
+
 @OPERATORS.op("Tokenizer", domain="com.microsoft", kind="host")
 def tokenizer(
     x: Array, *, mark: int, mincharnum: int, pad_value: str, separators: Sequence[str] = (), tokenexp: str = ""
@@ -73,8 +85,7 @@ def tokenizer(
     rows = [[token for token in tokens_of(text) if len(token) >= max(mincharnum, 1)] for text in x.flat]
     if mark and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]
-    width = max(map(len, rows), default=0)
-    return np.array([row + [pad_value] * (width - len(row)) for row in rows], dtypes.STRING).reshape(*x.shape, width)
+    return _padded(rows, pad_value, x.shape)
 
 
 @OPERATORS.op("TfIdfVectorizer", since=9, kind="host")

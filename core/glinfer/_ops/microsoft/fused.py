@@ -7,6 +7,7 @@ from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops import activations
 from glinfer._ops.convolution import conv
+from glinfer._ops.experimental import parametric_softplus, scaled_tanh
 from glinfer._ops.normalization import rms_normalization
 from glinfer._ops.products import gemm, plus, scaled, transposed_if
 from glinfer._ops.table import Table
@@ -30,8 +31,8 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "ThresholdedRelu": lambda x, alpha=1.0: activations.thresholded_relu(x, alpha=alpha),
     "Selu": lambda x, alpha, gamma: activations.selu(x, alpha=alpha, gamma=gamma),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: activations.hard_sigmoid(x, alpha=alpha, beta=beta),
-    "ScaledTanh": lambda x, alpha, beta: T.tanh(x * beta) * alpha,
-    "ParametricSoftplus": lambda x, alpha, beta: activations.softplus(x * beta) * alpha,
+    "ScaledTanh": lambda x, alpha, beta: scaled_tanh(x, alpha=alpha, beta=beta),
+    "ParametricSoftplus": lambda x, alpha, beta: parametric_softplus(x, alpha=alpha, beta=beta),
 }
 
 
@@ -77,6 +78,7 @@ def fused_gemm(
 
 
 @OPERATORS.op("FusedMatMul")
+@OPERATORS.op("TransposeMatMul")
 def fused_matmul(
     a: Tensor,
     b: Tensor,

@@ -36,7 +36,7 @@ _CODE_BOOKS = (
 )  # fmt: skip
 
 
-def _unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
+def unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
     """Bytes as a tensor [*rows, fields] of narrow integers, lowest bits first."""
     if bits not in _UNSIGNED or packed.dtype != UINT8:
         raise UnsupportedError(f"a kernel does not unpack fields of {bits} bits from {packed.dtype}")
@@ -51,7 +51,7 @@ def _unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
 
         def read() -> Array:
             shifted: Array = source.read().reshape(-1, 1) >> np.arange(0, 8, bits, dtype=UINT8)
-            return (shifted & 2**bits - 1).astype(dtype).reshape(sizes)
+            return np.asarray(shifted & 2**bits - 1, dtype).reshape(sizes)
 
         return T.constant(Constant(f"{source.key} as {dtype}{sizes}", sizes, dtype, read))
 
@@ -82,10 +82,10 @@ def matmul_n_bits(
     if weight_prepacked:
         raise UnsupportedError("its weights are packed for one of onnxruntime's CUDA kernels")
     blocks = T.ceil_div(K, block_size)
-    levels, steps = _unpacked(b, bits, [N]), T.reshape(scales, (N, blocks))
+    levels, steps = unpacked(b, bits, [N]), T.reshape(scales, (N, blocks))
     zeros = zero_points
     if zeros is not None:
-        zeros = _unpacked(zeros, bits, [N]) if zeros.dtype == UINT8 else T.reshape(zeros, (N, blocks))
+        zeros = unpacked(zeros, bits, [N]) if zeros.dtype == UINT8 else T.reshape(zeros, (N, blocks))
     if levels.shape[1] != blocks * block_size or (zeros is not None and zeros.shape[1] < blocks):
         raise ModelError(f"the weights or the zero points are not those of {N} x {K} in blocks of {block_size}")
     groups = None if g_idx is None else T.positions(g_idx, blocks, from_end=False)
@@ -116,7 +116,7 @@ def matmul_bnb4(
         raise UnsupportedError("it handles only FP4 and NF4 weights, with transB")
     if b.size != T.ceil_div(K * N, 2) or absmax.shape != (T.ceil_div(K * N, block_size),):
         raise ModelError(f"the weights or their scales are not those of {N} x {K} in blocks of {block_size}")
-    codes, book = _unpacked(b, 4, [b.size]), T.constant(_CODE_BOOKS[quant_type], FLOAT32)
+    codes, book = unpacked(b, 4, [b.size]), T.constant(_CODE_BOOKS[quant_type], FLOAT32)
 
     def weight(k: Expr, n: Expr) -> Expr:
         place = n * K + k
@@ -140,8 +140,8 @@ def gather_block_quantized(
     axis, blocked = T.axis_of(gather_axis, data.ndim), T.axis_of(quantize_axis, data.ndim)
     middle = 2.0 ** (bits - 1) if data.dtype == UINT8 else 0.0
     if data.dtype == UINT8:
-        data = _unpacked(data, bits, data.shape[:-1])
-        zero_points = None if zero_points is None else _unpacked(zero_points, bits, zero_points.shape[:-1])
+        data = unpacked(data, bits, data.shape[:-1])
+        zero_points = None if zero_points is None else unpacked(zero_points, bits, zero_points.shape[:-1])
     extent, end, length = data.shape[axis], axis + indices.ndim, block_size or data.shape[blocked]
     blocks = T.replaced(data.shape, blocked, T.ceil_div(data.shape[blocked], length))
     steps = T.broadcast_to(scales, blocks)
