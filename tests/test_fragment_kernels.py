@@ -26,6 +26,13 @@ def test_convolutions_of_every_shape(fragment_backend):
     assert len({draw.step for draw in plan.draws if "results for each fragment" in draw.source}) == 4
 
 
+@pytest.mark.parametrize(("groups", "channels"), [(1, 66), (3, 9), (2, 16)])
+def test_an_input_channel_is_not_copied_for_each_of_its_outputs(fragment_backend, groups, channels):
+    x, weights = noise(2, groups, 400), {"w": noise(channels, 1, 16)}
+    plan = plan_of(fragment_backend, f"y = Conv<strides=[8], group={groups}>(x, w)", {"x": x}, weights)
+    assert max(draw.step.output.size for draw in plan.draws if draw.step) <= 2 * 49 * 66
+
+
 @pytest.mark.parametrize("targets", [1, 3, 8])
 def test_a_fragment_feeds_several_render_targets_and_applies_the_epilogue(fragment_backend, targets):
     skip_without_float_targets(fragment_backend)

@@ -28,7 +28,12 @@ class QuadProduct(Primitive):
     strides: tuple[int, ...]
     pads: Shape
     dilations: tuple[int, ...]
-    depthwise: bool
+    #: If each group has one input channel, how many output channels it has.
+    multiplier: Size | None = None
+
+    @property
+    def depthwise(self) -> bool:
+        return self.multiplier is not None
 
     @property
     def window(self) -> Shape:
@@ -49,7 +54,7 @@ def suits(tensor: Tensor, device: FragmentDevice) -> bool:
         columns = channels // groups
         x_rows, rows = (x.shape[0] * ir.product(x.shape[2:]) for x in (source.x, tensor))
         if depth == 1:
-            groups, columns = 1, channels
+            x_rows, groups, columns = x_rows * ir.ceil_div(groups, 4), 1, channels
     else:
         assert isinstance(source, T.MatMul)
         *batch, rows, depth = source.a.shape
@@ -69,13 +74,12 @@ def pack_conv(tensor: Tensor, device: FragmentDevice) -> Tensor:
     geometry = (conv.space, conv.strides, conv.pads, conv.dilations)
     last = T.move_axis(x, 1, -1)
     if depth == 1:
-        repeated = T.map((*last.shape[:-1], channels), lambda *i: last[(*i[:-1], i[-1] // (channels // groups))])
         taps = T.move_axis(T.reshape(weights, (channels, *window)), 0, -1)
-        source = QuadProduct(_grouped(repeated, 1), _grouped(taps, 1), *geometry, depthwise=True)
+        source = QuadProduct(_grouped(last, 1), _grouped(taps, 1), *geometry, multiplier=channels // groups)
         result = Tensor((x.shape[0] * ir.product(conv.space), channels), dtypes.FLOAT32, source)
         return T.move_axis(T.reshape(result, (x.shape[0], *conv.space, channels)), -1, 1)
     filters = T.reshape(weights, (groups, channels // groups, depth, *window))
-    source = QuadProduct(_grouped(last, groups), _interleaved(T.move_axis(filters, 2, -1)), *geometry, depthwise=False)
+    source = QuadProduct(_grouped(last, groups), _interleaved(T.move_axis(filters, 2, -1)), *geometry)
     result = _result(source, groups, channels // groups)
     return T.move_axis(T.reshape(result, (x.shape[0], *conv.space, channels)), -1, 1)
 
@@ -87,7 +91,7 @@ def pack_matmul(tensor: Tensor, device: FragmentDevice) -> Tensor:
     (groups, rows, depth), columns = a.shape, b.shape[-1]
     x = T.map((rows, groups, _whole_quads(depth)), lambda row, group, k: T.load_or(a, (group, row, k), 0))
     x = T.stored(T.reshape(x, (rows, groups * _whole_quads(depth))))
-    source = QuadProduct(x, _interleaved(T.move_axis(b, -1, 1)), (), (), (), (), depthwise=False)
+    source = QuadProduct(x, _interleaved(T.move_axis(b, -1, 1)), (), (), (), ())
     return T.reshape(T.move_axis(_result(source, groups, columns), 1, 0), tensor.shape)
 
 

@@ -110,12 +110,15 @@ def _print_sums(shader: Shader, step: Step, rows: Sequence[Expr], quad: Expr) ->
 def _terms(step: Step, rows: Sequence[Expr], quad: Expr, tap: Sequence[Expr], depth: Expr) -> list[_Term]:
     """What one tap of the window, at four channels from `depth` on, adds to each row."""
     product: QuadProduct = step.primitive
-    if product.depthwise:
-        channel = quad * 4
-        weights = [[step.read(product.weights, (*tap, channel + lane)) for lane in range(4)]]
+    if product.multiplier is not None:
+        columns = [quad * 4 + lane for lane in range(4)]
+        channels = [ir.divide(column, product.multiplier)[0] for column in columns]
+        if step.output.shape[1] == product.multiplier:
+            channels = [ir.as_index(0)] * 4
+        weights = [[step.read(product.weights, (*tap, column)) for column in columns]]
     else:
         group, own_quad = ir.divide(quad, product.weights.shape[1])
-        channel = group * product.weights.shape[-2] + depth
+        channels = [group * product.weights.shape[-2] + depth + lane for lane in range(4)]
         weights = [
             [step.read(product.weights, (group, own_quad, *tap, depth + n, lane)) for lane in range(4)]
             for n in range(4)
@@ -128,6 +131,6 @@ def _terms(step: Step, rows: Sequence[Expr], quad: Expr, tap: Sequence[Expr], de
         inside = ir.as_expr(True)
         for i, extent in zip(place, product.x.shape[1:-1], strict=True):
             inside = inside & (i >= 0) & (i < extent)
-        x = [step.read(product.x, (image, *place, channel + lane)) for lane in range(4)]
+        x = [step.read(product.x, (image, *place, channel)) for channel in channels]
         terms.append(_Term(band, x, inside, weights))
     return terms
