@@ -52,6 +52,19 @@ def test_matmul_broadcasts_packed_and_unpacked(fragment_backend, pack):
     assert any("Product" in draw.source for draw in plan.draws) == pack
 
 
+def test_a_product_of_bytes_is_tuned_and_exact(fragment_backend):
+    a, b = np.full((2, 3, 1001), 255, np.uint8), np.random.default_rng(0).integers(250, 256, (1001, 5), np.uint8)
+    if fragment_backend == "webgl1":
+        a[..., ::2], b = 0, b // 3
+    with glinfer.InferenceSession(
+        make_model("y = MatMulInteger(a, b)", {"a": a}, {"b": b}), fragment_backend
+    ) as session:
+        plans = watched(session)
+        assert_close(session.run(None, {"a": a}), [a.astype(np.int32) @ b])
+    skip_without_float_targets(fragment_backend)
+    assert any("Product" in draw.source for draw in plans[0].draws)
+
+
 def test_padding_does_not_spread_infinities(fragment_backend):
     x = noise(1, 3, 5, 5)
     x[0, 1, 0, 0] = x[0, 2, 4, 4] = np.inf

@@ -25,6 +25,9 @@ KERNELS = (
     Kernel("packed conv", T.Conv, _BACKENDS, rewrite=products.pack_conv, applies=products.suits),
     Kernel("packed matmul", T.MatMul, _BACKENDS, rewrite=products.pack_matmul, applies=products.suits),
     Kernel(
+        "byte matmul", T.MatMul, _BACKENDS, rewrite=products.multiply_in_floats, applies=products.is_exact_in_floats
+    ),
+    Kernel(
         "split batch",
         T.MatMul,
         _BACKENDS,

@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING
 from glinfer import dtypes, ir
 from glinfer import tensor as T
 from glinfer.ir import Expr, Primitive, Shape, Size, Tensor
+from glinfer_webgl_compat._compile.description import EXACT_IN_FLOAT
 from glinfer_webgl_compat._compile.shader import LONGEST_LOOP
 
 if TYPE_CHECKING:
     from glinfer_webgl_compat._compile.device import FragmentDevice
+
+#: So many products of two bytes have an exact sum in float32.
+_EXACT_RUN = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +112,38 @@ def split_batch(tensor: Tensor, device: FragmentDevice) -> Tensor:
     count = int(a.shape[0])
     pieces = [[T.narrow(x, 0, start, min(most, count - start)) for x in (a, b)] for start in range(0, count, most)]
     return T.reshape(T.concat([T.matmul(*piece) for piece in pieces], 0), tensor.shape)
+
+
+def is_exact_in_floats(tensor: Tensor, device: FragmentDevice) -> bool:
+    """Whether a MatMul is of integers so small, as quantized ones are, that floats can sum long runs of it."""
+    product = tensor.source
+    assert isinstance(product, T.MatMul)
+    if tensor.dtype != dtypes.INT32 or not device.policy.writes_quads or device.options.half:
+        return False
+    return _magnitude(product.a) * _magnitude(product.b) * _EXACT_RUN <= EXACT_IN_FLOAT
+
+
+def multiply_in_floats(tensor: Tensor, device: FragmentDevice) -> Tensor:
+    """A product of floats for each run of the depth, and then their sum as integers."""
+    product = tensor.source
+    assert isinstance(product, T.MatMul)
+    a, b = product.a, product.b
+    (*batch, rows, depth), columns = a.shape, b.shape[-1]
+    run = _EXACT_RUN if depth > _EXACT_RUN else depth
+    runs = (*batch, ir.ceil_div(depth, run))
+
+    def as_float(x: Tensor, *index: Expr) -> Expr:
+        return ir.cast(T.load_or(x, index, 0), dtypes.FLOAT32)
+
+    left = T.map((*runs, rows, run), lambda *i: as_float(a, *i[:-3], i[-2], i[-3] * run + i[-1]))
+    right = T.map((*runs, run, columns), lambda *i: as_float(b, *i[:-3], i[-3] * run + i[-2], i[-1]))
+    sums = T.matmul(left, right)
+    return T.reduce("add", tensor.shape, runs[-1:], lambda i, r: ir.cast(sums[(*i[:-2], *r, *i[-2:])], dtypes.INT32))
+
+
+def _magnitude(x: Tensor) -> int:
+    element = x[ir.variables(x.shape)]
+    return max(-ir.lower_bound(element.low), ir.upper_bound(element.high))
 
 
 def _whole_quads(size: Size) -> Size:
