@@ -3,7 +3,7 @@
 The model is a decoder as Optimum exports it (`optimum-cli export onnx -m distilbert/distilgpt2 gpt2`), with the
 inputs `past_key_values.*` and the outputs `present.*`.
 
-    python examples/generate_text.py gpt2/model.onnx gpt2/tokenizer.json "The graphics card"
+    python examples/generate_text.py gpt2/model.onnx gpt2/tokenizer.json "A graphics card is"
 """
 
 import argparse
