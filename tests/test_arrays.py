@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import pickle
 
 import numpy as np
 import onnx
@@ -221,6 +222,7 @@ def test_any_output_can_be_kept_and_fed_to_any_session(backend):
         session.run(None, {"x": x}, keep_on_device=["y_sum"])
         assert all(isinstance(tensor, glinfer.DeviceTensor) for tensor in kept)
         assert_shared_values([tensor.numpy() for tensor in kept])
+        assert_shared_values(pickle.loads(pickle.dumps(kept)))
         for other in (backend, "numpy"):
             with glinfer.InferenceSession(negate, other) as next_session:
                 for position in (0, 2, 4):

@@ -13,6 +13,7 @@ import glinfer
 from glinfer import _registry
 from glinfer import tensor as T
 from glinfer.errors import PluginError, UnsupportedError
+from glinfer.hooks import Pass
 from glinfer.testing import check_operator
 
 X = noise(2, 3)
@@ -180,3 +181,12 @@ def test_an_operator_may_count_from_the_end_and_use_arrays(backend):
 def test_a_mistake_in_an_operator_is_explained(function, advice):
     with pytest.raises(glinfer.GlinferError, match=f"Shift 'y'.*{advice}"):
         run(SHIFT, plugins=[glinfer.op("Shift", domain="com.acme")(function)])
+
+
+def test_a_pass_that_raises_is_named():
+    def broken_pass(outputs):
+        np.zeros(2).reshape(3)
+
+    plugin = SimpleNamespace(glinfer_passes=glinfer.hookimpl(lambda: [Pass("broken", broken_pass)]))
+    with pytest.raises(glinfer.GlinferError, match=r"in test_plugins\..*broken_pass: ValueError"):
+        run(RELU, plugins=[plugin])

@@ -83,6 +83,7 @@ def test_the_callers_model_is_neither_changed_nor_watched():
         ({"presicion": "float16"}, "no backend takes the option presicion"),
         ({"backend": "numpy", "device": 3}, "no device 3"),
         ({"backend": onnxruntime.SessionOptions()}, "glinfer.ort"),
+        ({"providers": ["CPUExecutionProvider"]}, "providers is onnxruntime's.*glinfer.ort"),
         ({"precision": "int8"}, "precision must be"),
         ({"max_loop_iterations": -1}, "max_loop_iterations"),
     ],

@@ -28,6 +28,8 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.backend, str):
             raise InputError(f"backend must be a name, not {self.backend!r}; glinfer.ort takes onnxruntime's arguments")
+        if foreign := self.of_backend.keys() & {"providers", "provider_options", "sess_options"}:
+            raise InputError(f"{min(foreign)} is onnxruntime's argument: give backend instead, or use glinfer.ort")
         if self.host_fallback not in (True, False):
             raise InputError(f"host_fallback must be True or False, not {self.host_fallback!r}")
         if not isinstance(self.device, numbers.Integral | str | None):

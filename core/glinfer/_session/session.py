@@ -6,7 +6,9 @@ import contextlib
 import os
 import pickle
 import random
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -283,7 +285,13 @@ def _check_operators(model: Model, registry: Registry) -> None:
 def _as_glinfer_error(error: Exception) -> GlinferError:
     if isinstance(error, MemoryError):
         return BackendError(f"out of host memory: {error}")
-    return GlinferError(f"an internal error, in glinfer or in a plugin: {error!r}")
+    # The deepest frame outside the libraries is glinfer's or a plugin's, and so says whose fault it is.
+    place = "glinfer"
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy", "onnx"):
+            place = f"{module}.{frame.f_code.co_qualname}"
+    return GlinferError(f"an internal error in {place}: {error!r}")
 
 
 def _release(context: Context) -> None:

@@ -63,6 +63,10 @@ class DeviceTensor(ABC):
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """It pickles as its array, which can be fed in its place."""
+        return self.numpy().__reduce__()
+
     def __repr__(self) -> str:
         return f"DeviceTensor({self.dtype}, {list(self.shape)})"
 
