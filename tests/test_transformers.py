@@ -1,11 +1,16 @@
 """Small transformers in the forms that exporters write: their steps, and their plans as the length changes."""
 
+import contextlib
+import importlib
+from collections import Counter
+
 import numpy as np
 import pytest
 from helpers import assert_close, make_model, noise, onnxruntime_run
 from planned import count_steps, schedules_of
 
 import glinfer
+from glinfer._executor.plan import Plan
 
 WIDTH, HEADS, LAYERS = 32, 2, 2
 CONSTANTS = {
@@ -98,32 +103,58 @@ def test_an_encoder_layer_is_four_products_an_attention_and_two_norms():
     assert counts == {"MatMul": 4 * LAYERS, "Attention": LAYERS, "Norm": 2 * LAYERS}
 
 
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the plans made, the plans replayed, and the times that `gl` is asked for programs."""
+    counts = Counter()
+
+    def count(owner, method, name):
+        original = getattr(owner, method)
+
+        def counted(*arguments):
+            counts[name] += 1
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, method, counted)
+
+    count(Plan, "__init__", "plans")
+    count(Plan, "run", "replays")
+    with contextlib.suppress(ImportError):
+        count(importlib.import_module("glinfer_wgpu_gl._driver").Driver, "programs", "compiles")
+    return counts
+
+
+def assert_one_replay_for_each_of_a_hundred(work):
+    assert work["replays"] == 100
+    assert work["compiles"] <= work["plans"] <= 5
+
+
 @pytest.mark.parametrize("backend", ["numpy", "gl"], indirect=True)
-def test_an_encoder_plans_little_for_new_lengths(backend):
+def test_an_encoder_plans_little_for_new_lengths(backend, work):
     lengths = [12, 30, 21, *np.random.default_rng(0).permutation(range(31, 131))]
     with glinfer.InferenceSession(ENCODER, backend=backend, host_fallback=False) as session:
         for count, length in enumerate(lengths):
             if count == 3:
-                warm = session._context.plans_made
+                work.clear()
             feeds = tokens(length, length, batch=1)
             feeds["mask"][:, -3:] = 0
             got = session.run(None, feeds)
             if count % 20 == 2:
                 assert_close(got, onnxruntime_run(ENCODER, feeds), 1e-4)
-        assert session._context.plans_made - warm <= 5
+    assert_one_replay_for_each_of_a_hundred(work)
 
 
 @pytest.mark.parametrize("backend", ["numpy", "gl"], indirect=True)
 @pytest.mark.parametrize("form", DECODERS)
-def test_a_decoder_plans_little_for_new_tokens(form, backend):
+def test_a_decoder_plans_little_for_new_tokens(form, backend, work):
     model, cache = DECODERS[form], dict.fromkeys(CACHE, np.zeros((2, HEADS, 0, 16), np.float32))
     with glinfer.InferenceSession(model, backend=backend, host_fallback=False) as session:
         for count in range(103):
             if count == 3:
-                warm = session._context.plans_made
+                work.clear()
             feeds = tokens(1 if count else 4, count + 4) | cache
             got = session.run(None, feeds)
             if count % 20 < 3:
                 assert_close(got, onnxruntime_run(model, feeds), 1e-4)
             cache = dict(zip(CACHE, got[1:], strict=True))
-        assert session._context.plans_made - warm <= 5
+    assert_one_replay_for_each_of_a_hundred(work)
