@@ -4,11 +4,10 @@ import importlib.util
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import require
+from conftest import missing, require_download
 
 pytestmark = pytest.mark.models
 
@@ -38,7 +37,7 @@ print(type(voice.session).__module__)
 
 def need(*modules):
     if absent := [name for name in modules if importlib.util.find_spec(name) is None]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not installed: {', '.join(absent)}")
+        missing(f"not installed: {', '.join(absent)}")
 
 
 def run(script, backend, *arguments):
@@ -47,8 +46,9 @@ def run(script, backend, *arguments):
 
 
 @pytest.fixture
-def client_backend():
-    return require(os.environ.get("GLINFER_BACKEND", "numpy"))
+def client_backend(backends):
+    """One backend only, since a software renderer takes a minute to compile these models."""
+    return os.environ.get("GLINFER_BACKEND") or ("gl" if "gl" in backends else "numpy")
 
 
 def test_rapidocr_reads_a_page(tmp_path, client_backend):
@@ -64,10 +64,8 @@ def test_rapidocr_reads_a_page(tmp_path, client_backend):
 
 def test_piper_speaks_as_it_does_on_onnxruntime(tmp_path, client_backend):
     need("piper", "huggingface_hub")
-    from huggingface_hub import hf_hub_download
-
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    voice, _ = (Path(hf_hub_download("rhasspy/piper-voices", name + suffix)) for suffix in ("", ".json"))
+    voice, _ = (require_download("rhasspy/piper-voices", name + suffix) for suffix in ("", ".json"))
     assert run(ON_GLINFER + SPEAK, client_backend, voice, tmp_path / "got.npy").startswith("glinfer")
     assert run(SPEAK, client_backend, voice, tmp_path / "want.npy").startswith("onnxruntime")
     got, want = np.load(tmp_path / "got.npy"), np.load(tmp_path / "want.npy")
