@@ -5,7 +5,6 @@ checking for the whole process, which the application may be using too.
 """
 
 import ctypes
-import sys
 from collections import Counter
 from collections.abc import Callable
 from ctypes import c_char_p, c_float, c_int, c_ssize_t, c_uint, c_void_p
@@ -123,23 +122,20 @@ VERTEX_SHADER = 0x8B31
 
 def bind(address: int, signature: str) -> Callable[..., Any]:
     """The C function at an address. `signature` is as in `_SIGNATURES`."""
-    prototype = ctypes.WINFUNCTYPE if sys.platform == "win32" else ctypes.CFUNCTYPE
+    prototype = getattr(ctypes, "WINFUNCTYPE", ctypes.CFUNCTYPE)
     result, *arguments = (_TYPES[letter] for letter in signature)
     return prototype(result, *filter(None, arguments))(address)
 
 
 def address_in(library: Any, name: str) -> int | None:
     """The address of a library's function, if it has one of that name."""
-    return ctypes.cast(getattr(library, name, None), c_void_p).value
+    return ctypes.cast(getattr(library, name, 0), c_void_p).value
 
 
 class Functions:
     """`gl.Flush()` is glFlush. Each is looked up at its first use."""
 
-    def __init__(
-        self,
-        address_of: Callable[[str], int | None],
-    ) -> None:
+    def __init__(self, address_of: Callable[[str], int | None]) -> None:
         self._address_of = address_of
         #: For a call that this context has only through an extension, the ending of its name there.
         self.suffixes: dict[str, str] = {}
