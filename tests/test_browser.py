@@ -19,6 +19,7 @@ from glinfer._cli import main
 TARGETS = [name for name in BACKENDS if name in ("webgl1", "webgl2")]
 SMALL_DEVICES = {
     "small_textures": ["max_texture_size=32", "samplers=8"],
+    "more_textures_than_samplers": ["max_texture_size=16", "samplers=8"],
     "no_float_targets": ["float_targets=0"],
 }
 AWKWARD_NAMES = ["</script><img src=x>", "a\"b'`${c}\\ */ é\u2028", "__proto__"]
