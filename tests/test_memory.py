@@ -87,11 +87,11 @@ BRANCHES = "then_branch = t () => (u) { u = MatMul(x, w) }, else_branch = e () =
 def test_memory_is_freed_without_the_collector(backend, closed):
     model = make_model(f"n = NonZero(x) y0 = Neg(n) y = If(c) <{BRANCHES}>", {"x": X, "c": np.array(True)}, {"w": W})
     session = glinfer.InferenceSession(model, backend)
-    session.run(None, {"x": X, "c": True})
     witness, device = glinfer.InferenceSession(MODEL, backend), session._context.device
     weight = weakref.ref(session._graph.constants["w"])
     gc.disable()
     try:
+        session.run(None, {"x": X, "c": True})
         if closed:
             session.close()
         else:

@@ -60,24 +60,20 @@ class Interpreter:
 
     def _reduce(self, source: Reduce, shape: list[int]) -> Array:
         ranges = [range(n) for n in (*shape, *map(self.size, source.extents))]
-        combine: Any = SCALAR_OPS[source.op]
-        dtype = source.body.dtype
-        wide = np.float64 if dtype.kind == "f" and source.op == "add" else dtype
-
-        def over(ranges: list[range]) -> Array:
-            lengths = list(map(len, ranges))
-            longest = max(range(len(shape), len(ranges)), key=lengths.__getitem__)
-            if math.prod(lengths) > _BLOCK and lengths[longest] > 1:
-                middle, whole = lengths[longest] // 2, ranges[longest]
-                halves = (
-                    [*ranges[:longest], part, *ranges[longest + 1 :]] for part in (whole[:middle], whole[middle:])
-                )
-                return np.asarray(combine(*map(over, halves)))
-            values = np.broadcast_to(self._grid(source.body, source.axes + source.inner, ranges), lengths)
-            return np.asarray(combine.reduce(values, tuple(range(len(shape), len(ranges))), wide))
-
         with np.errstate(all="ignore"):
-            return over(ranges).astype(dtype)
+            return self._reduce_over(source, ranges).astype(source.body.dtype)
+
+    def _reduce_over(self, source: Reduce, ranges: list[range]) -> Array:
+        combine: Any = SCALAR_OPS[source.op]
+        lengths, inner = list(map(len, ranges)), tuple(range(len(source.axes), len(ranges)))
+        longest = max(inner, key=lengths.__getitem__)
+        if math.prod(lengths) > _BLOCK and lengths[longest] > 1:
+            middle, whole = lengths[longest] // 2, ranges[longest]
+            halves = ([*ranges[:longest], part, *ranges[longest + 1 :]] for part in (whole[:middle], whole[middle:]))
+            return np.asarray(combine(*(self._reduce_over(source, half) for half in halves)))
+        values = np.broadcast_to(self._grid(source.body, source.axes + source.inner, ranges), lengths)
+        wide = np.float64 if source.body.dtype.kind == "f" and source.op == "add" else source.body.dtype
+        return np.asarray(combine.reduce(values, inner, wide))
 
     def _grid(self, body: Expr, axes: Sequence[Expr], ranges: list[range]) -> Array:
         """`body` at every point of the ranges, with length 1 along the axes that it ignores."""

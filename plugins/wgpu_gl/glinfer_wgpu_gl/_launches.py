@@ -26,23 +26,24 @@ def build_launches(steps: Sequence[Step], device: Device) -> list[Launch]:
 def _structure(step: Step) -> tuple[Hashable, list[Tensor]]:
     """All of a step but which tensors it has, and those tensors in order."""
     tensors: dict[Tensor, int] = {}
-
-    def describe(value: Any) -> Hashable:
-        if isinstance(value, Tensor):
-            return tensors.setdefault(value, len(tensors)), repr(value.shape), value.dtype, repr(value.bounds)
-        if isinstance(value, Expr):
-            order = ir.post_order([value], lambda node: node.args if node.reads else ())
-            numbers = {node: n for n, node in enumerate(order)}
-            return tuple(
-                (n.op, n.dtype, describe(n.value), *map(numbers.get, n.args)) if n.reads else n.serial for n in order
-            )
-        if isinstance(value, Primitive):
-            return type(value), *(describe(getattr(value, field.name)) for field in dataclasses.fields(value))
-        if isinstance(value, tuple):
-            return tuple(map(describe, value))
-        if isinstance(value, ir.Sym):
-            return value.key
-        return (type(value), value) if isinstance(value, Hashable) else id(value)
-
     parts = step.primitive, tuple(step.operands.items()), step.epilogue, step.output
-    return (id(step.kernel), describe(parts)), list(tensors)
+    return (id(step.kernel), _describe(parts, tensors)), list(tensors)
+
+
+def _describe(value: Any, tensors: dict[Tensor, int]) -> Hashable:
+    if isinstance(value, Tensor):
+        return tensors.setdefault(value, len(tensors)), repr(value.shape), value.dtype, repr(value.bounds)
+    if isinstance(value, Expr):
+        order = ir.post_order([value], lambda node: node.args if node.reads else ())
+        numbers = {node: n for n, node in enumerate(order)}
+        return tuple(
+            (n.op, n.dtype, _describe(n.value, tensors), *map(numbers.get, n.args)) if n.reads else n.serial
+            for n in order
+        )
+    if isinstance(value, Primitive):
+        return type(value), *(_describe(getattr(value, field.name), tensors) for field in dataclasses.fields(value))
+    if isinstance(value, tuple):
+        return tuple(_describe(item, tensors) for item in value)
+    if isinstance(value, ir.Sym):
+        return value.key
+    return (type(value), value) if isinstance(value, Hashable) else id(value)

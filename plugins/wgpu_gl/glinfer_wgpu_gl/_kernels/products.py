@@ -64,16 +64,19 @@ def packed_in_any_type(weights: Tensor) -> Tensor:
     if weights.depends != Depends.NOTHING or _is_plain(weights):
         return packed(weights)
     axes = ir.variables(weights.shape)
+    body = _rearranged(weights[axes], weights, axes)
+    return T.map(weights.shape, lambda *i: ir.substitute(body, axes, i), weights.dtype)
 
-    def rearranged(node: Expr, index: tuple[Expr, ...]) -> Expr | None:
+
+def _rearranged(body: Expr, weights: Tensor, axes: tuple[Expr, ...]) -> Expr:
+    def replace(node: Expr, index: tuple[Expr, ...]) -> Expr | None:
         if node.op != "load" or node.value.size != weights.size:
             return None
         if type(source := node.value.source) is Map:
-            return ir.transform(ir.substitute(source.body, source.axes, index), rearranged)
+            return _rearranged(ir.substitute(source.body, source.axes, index), weights, axes)
         return T.stored(T.map(weights.shape, lambda *i: ir.substitute(node.value[index], axes, i)))[axes]
 
-    body = ir.transform(weights[axes], rearranged)
-    return T.map(weights.shape, lambda *i: ir.substitute(body, axes, i), weights.dtype)
+    return ir.transform(body, replace)
 
 
 def _is_plain(weights: Tensor) -> bool:
