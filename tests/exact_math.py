@@ -182,6 +182,8 @@ def small_integers():
     b = np.concatenate([np.arange(-300, 300), rng.integers(-4096, 4096, 600)])
     a = b * rng.integers(-4095, 4096, 1200) + rng.integers(-1, 2, 1200)
     rows = [*_dividing(a, b), Row("r = Abs(a)", np.abs(a)), _cast(a, np.int8), _cast(a, f32)]
+    narrow = "@a = Cast<to=6>(a) @b = Cast<to=6>(b) @size = Abs(@a)"
+    rows.append(Row(f"{narrow} r = Sub(@b, @size)", np.int32(b - np.abs(a))))
     return Table({"a": a, "b": b}, rows, {})
 
 

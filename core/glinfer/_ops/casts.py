@@ -30,16 +30,25 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
         nearest = NARROW_FLOATS[dtype].nearest
         return T.elementwise(lambda value: nearest(T.cast(value, dtypes.FLOAT32), bool(saturate)), x, dtype=dtype)
     if dtypes.is_integer(dtype) and dtypes.compute_type(dtype) != dtype:
-        return T.elementwise(_within, x, *dtypes.integer_range(dtype), dtype=dtype)
+        return T.elementwise(lambda value: _within(value, dtype), x, dtype=dtype)
     converted: Tensor = T.cast(x, dtype)
     return converted
 
 
-def _within(value: Expr, least: int, greatest: int) -> Any:
-    """A value as an integer of a few bits. Integers wrap. A float out of range is undefined, and gives 0."""
-    if value.dtype.kind == "f":
+def _within(value: Expr, dtype: DType) -> Any:
+    """A value as an integer of a few bits. Integers wrap.
+
+    A float out of range is undefined. It does what it does on the host, where ml_dtypes wraps or gives 0, by version.
+    """
+    least, greatest = dtypes.integer_range(dtype)
+    if value.dtype.kind == "f" and not _floats_wrap(dtype):
         return T.where((value > least - 1) & (value < greatest + 1), value, 0)
     return (T.cast(value, dtypes.INT32) - least) % (greatest - least + 1) + least
+
+
+def _floats_wrap(dtype: DType) -> bool:
+    with np.errstate(invalid="ignore"):
+        return int(np.float32([17]).astype(dtype)[0]) == 1
 
 
 @OPERATORS.op("CastLike", since=15)
