@@ -157,6 +157,7 @@ def tempting_algebra():
         Row("r = Mul(a, zero)", a * f32(0)),
         Row("r = Sub(a, a)", a - a),
         Row("@up = Add(a, magic) r = Sub(@up, magic)", a + magic - magic),
+        Row("@n = Floor(a) @rest = Sub(magic, @n) r = Add(@rest, @n)", magic - np.floor(a) + np.floor(a)),
         Row("r = Min(a, lowest)", np.minimum(a, -HUGE)),
         Row("r = Add(a, infinity)", a + np.inf),
         Row("r = Equal(a, a)", ~np.isnan(a)),

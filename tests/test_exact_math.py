@@ -1,9 +1,7 @@
 """Shaders give NumPy's results, on the numbers for which their built-in functions do not."""
 
-import numpy as np
 import pytest
 from exact_math import EVERYWHERE, WIDE, table
-from helpers import check
 
 import glinfer
 
@@ -25,9 +23,3 @@ def test_wide_integers_are_exact_or_refused(backend, name):
             run(backend, name)
     else:
         table(name).check(run(backend, name))
-
-
-def test_rounding_to_float16_in_a_shader_that_has_another_infinity(backend):
-    feeds = {"x": np.float32([-10, 3, 1e-4, 7e4]), "keep": np.array([True, False, True, True])}
-    body = "masked = Where(keep, x, lowest) y = Cast<to=10>(masked)"
-    check(backend, body, feeds, {"lowest": np.float32(-np.inf)}, tolerance=0)

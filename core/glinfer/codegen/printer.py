@@ -60,14 +60,15 @@ def _float_literal(value: np.float32) -> str:
 
 
 def _invites_folding(node: Expr) -> bool:
-    """Whether a compiler would apply algebra that floats do not obey: x * 0, x - x, or (x + c) - c."""
+    """Whether a compiler would apply algebra that floats do not obey: x * 0, x - x, (x + c) - d, or (x + y) - y."""
     if node.dtype.kind != "f" or node.op not in ("add", "sub", "mul"):
         return False
     constants = [arg.value for arg in node.args if arg.op == "const"]
     if node.op == "mul":
         return 0 in constants
-    shifted = any(arg.op in ("add", "sub") and any(term.op == "const" for term in arg.args) for arg in node.args)
-    return node.args[0] is node.args[1] or (bool(constants) and shifted)
+    terms = [term for arg in node.args if arg.op in ("add", "sub") for term in arg.args]
+    shifted = bool(constants) and any(term.op == "const" for term in terms)
+    return node.args[0] is node.args[1] or shifted or any(term is arg for term in terms for arg in node.args)
 
 
 def _has_exact_inverse(node: Expr) -> bool:

@@ -31,8 +31,10 @@ bool signbit_float(float x) {
     return floatBitsToInt(x) < 0;
 }
 
+// With constant masks, the LLVM in Mesa's software drivers miscompiles a choice between this and another float.
 float copysign_float(float x, float y) {
-    return uintBitsToFloat((floatBitsToUint(x) & 0x7fffffffu) | (floatBitsToUint(y) & 0x80000000u));
+    uint sign_mask = 0x80000000u ^ opaque_zero();
+    return uintBitsToFloat((floatBitsToUint(x) & ~sign_mask) | (floatBitsToUint(y) & sign_mask));
 }
 
 // For a whole n from -126 to 127.

@@ -85,10 +85,8 @@ float round_float(float x) {
 
 float round_float16_float(float x) {
     float anchor = pow2_float(clamp(exponent_float(x), -14.0, 15.0) + 13.0);
-    float rounded = opaque_float(abs(x) + anchor) - anchor;
-    // The sign comes last: llvmpipe makes zero of a choice between two floats that were given the same sign.
-    float result = (abs(x) < 65520.0) ? rounded : infinity_float();
-    return isnan_float(x) ? x : copysign_float(result, x);
+    float result = (abs(x) < 65520.0) ? snap_float(x, anchor) : copysign_float(infinity_float(), x);
+    return isnan_float(x) ? x : result;
 }
 
 float round_bfloat16_float(float x) {
