@@ -158,11 +158,14 @@ def tempting_algebra():
         Row("r = Sub(a, a)", a - a),
         Row("@up = Add(a, magic) r = Sub(@up, magic)", a + magic - magic),
         Row("@n = Floor(a) @rest = Sub(magic, @n) r = Add(@rest, @n)", magic - np.floor(a) + np.floor(a)),
+        Row("@n = Sign(a) @rest = Sub(@n, one) r = Add(a, @rest)", a + (np.sign(a) - 1)),
         Row("r = Min(a, lowest)", np.minimum(a, -HUGE)),
         Row("r = Add(a, infinity)", a + np.inf),
         Row("r = Equal(a, a)", ~np.isnan(a)),
     ]
-    return Table({"a": a}, rows, {"zero": f32(0), "magic": magic, "lowest": -HUGE, "infinity": f32(np.inf)})
+    return Table(
+        {"a": a}, rows, {"zero": f32(0), "one": f32(1), "magic": magic, "lowest": -HUGE, "infinity": f32(np.inf)}
+    )
 
 
 def _dividing(a, b):

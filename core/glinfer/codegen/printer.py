@@ -60,14 +60,13 @@ def _float_literal(value: np.float32) -> str:
 
 
 def _invites_folding(node: Expr) -> bool:
-    """Whether a compiler would apply algebra that floats do not obey: x * 0, x - x, (x + c) - d, or (x + y) - y."""
+    """Whether a compiler would apply algebra that floats do not obey: x * 0, x - x, (x + c) + y, or (x + y) - y."""
     if node.dtype.kind != "f" or node.op not in ("add", "sub", "mul"):
         return False
-    constants = [arg.value for arg in node.args if arg.op == "const"]
     if node.op == "mul":
-        return 0 in constants
+        return any(arg.op == "const" and arg.value == 0 for arg in node.args)
     terms = [term for arg in node.args if arg.op in ("add", "sub") for term in arg.args]
-    shifted = bool(constants) and any(term.op == "const" for term in terms)
+    shifted = any(term.op == "const" for term in terms)
     return node.args[0] is node.args[1] or shifted or any(term is arg for term in terms for arg in node.args)
 
 
