@@ -48,7 +48,7 @@ def _within(value: Expr, dtype: DType) -> Any:
 
 def _floats_wrap(dtype: DType) -> bool:
     with np.errstate(invalid="ignore"):
-        return int(np.float32([17]).astype(dtype)[0]) == 1
+        return int(np.array([17], np.float32).astype(dtype)[0]) == 1
 
 
 @OPERATORS.op("CastLike", since=15)
