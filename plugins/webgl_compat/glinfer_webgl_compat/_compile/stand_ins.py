@@ -109,7 +109,8 @@ float float_from_bytes(vec4 texel) {
     bytes.zw -= 128.0 * top;
     float mantissa = dot(bytes.xyz, vec3(1.0, 256.0, 65536.0));
     float exponent = 2.0 * bytes.w + top.x;
-    float size = exponent == 0.0 ? 0.0 : (1.0 + mantissa / 8388608.0) * pow2_float(exponent - 127.0);
+    // In view, the whole mantissa could be scaled before it is divided, and overflow.
+    float size = exponent == 0.0 ? 0.0 : opaque_float(1.0 + mantissa / 8388608.0) * pow2_float(exponent - 127.0);
     if (exponent == 255.0) size = mantissa == 0.0 ? opaque.z : opaque.w;
     return top.y > 0.0 ? -size : size;
 }
