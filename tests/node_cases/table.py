@@ -38,6 +38,32 @@ cd tests && python -m node_cases gl wgpu                      # record these bac
 
 {failures}
 
+## Whole models
+
+Each figure is the relative L2 error of a model's worst output against onnxruntime 1.32 on the CPU, and is the worse of
+`gl` and `wgpu` on Mesa. A decoder is also checked on its second step.
+
+| Model | Error | On the host |
+|---|---|---|
+| ResNet-50, MobileNetV2 (each static at opset 12 and dynamic at 18), ViT-B/16, MiniLM-L6 | 1.4e-6 | nothing |
+| MiniLM-L6 in float16 / int8 / 4 bits | 3.1e-4 / 1.3e-4 / 1.2e-6 | nothing |
+| distilgpt2 with a KV cache | 1.4e-6 | nothing |
+| Whisper tiny: encoder / merged decoder | 4.9e-6 / 2.0e-6 | nothing |
+| PP-OCRv4: detection / recognition | 1.5e-6 / 1.6e-6 | nothing |
+| Silero VAD: a chunk / a sequence | 1.3e-6 / 6.8e-6 | nothing |
+| Piper, with its noise turned off | 3.0e-5 | NonZero, RandomNormalLike |
+
+```sh
+python benchmarks/agreement.py FOLDER gl wgpu   # FOLDER holds each NAME.onnx, and its inputs in NAME.npz
+```
+
+After three lengths, MiniLM on `gl` made one plan over 100 new lengths, and distilgpt2 none over 100 tokens. Each run
+was one replay. `tests/test_transformers.py` counts the same for small models of both kinds.
+
+Two seeded tests build random graphs. `tests/test_differential.py` compares fused graphs of changing sizes with
+onnxruntime, and `tests/test_compositions.py` looks for faults of shader compilers. `GLINFER_TEST_SEEDS=1000:3000`
+runs other seeds.
+
 ## Where onnxruntime gives another result
 
 | Operator | glinfer | onnxruntime's CPU |
