@@ -181,3 +181,11 @@ def test_quantized_weights_are_never_widened_in_memory(compute_backend, body):
     assert all(
         access.in_quads for launch in plan.executable.launches for x, access in launch.reads.items() if x.size == w.size
     )
+
+
+@pytest.mark.parametrize("shape", [(5,), (2048,), (7, 8), (64, 64)])
+def test_loads_that_count_down_from_a_constant(compute_backend, shape):
+    model = make_model(
+        "y = Slice(x, back, end, first, back)", {"x": noise(*shape)}, {"back": [-1], "end": [-9999], "first": [0]}
+    )
+    np.testing.assert_array_equal(run(compute_backend, model, [{"x": noise(*shape)}])[0][0], noise(*shape)[::-1])

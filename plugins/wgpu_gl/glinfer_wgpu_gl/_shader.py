@@ -136,7 +136,9 @@ class Shader(Printer):
 
     def _confined(self, offset: Expr, count: Size) -> str:
         name = self.value(offset)
-        return name if ir.within(offset, count) else self.let("int", f"clamp({name}, 0, {self.size(count - 1)})")
+        # NVIDIA's GL may test an address before it adds the constant, and so read 0 at [3 - i]. A clamp stops that.
+        is_safe = ir.within(offset, count) and ir.lower_bound(offset.low - offset.value[1]) >= 0
+        return name if is_safe else self.let("int", f"clamp({name}, 0, {self.size(count - 1)})")
 
     def _storable(self, value: Expr) -> str:
         name = self.value(value)

@@ -1,10 +1,8 @@
 """32-bit integers, where a shader leaves undefined what NumPy defines: negative and zero divisors, and long shifts."""
 
 SOURCE = """
-// NVIDIA's GL compiler loses the minus of -abs(a), so it must not see an absolute value here.
 uint magnitude_int(int a) {
-    uint ones = uint(a >> 31u) ^ opaque_zero();
-    return (uint(a) ^ ones) - ones;
+    return (a < 0) ? (0u - uint(a)) : uint(a);
 }
 
 int abs_int(int a) {
