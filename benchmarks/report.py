@@ -72,7 +72,7 @@ def _times(figures: _Figures, cases: Sequence[Case], engines: Sequence[str]) -> 
 
 
 def _resources(figures: _Figures) -> str:
-    card = figures.results.get("product", {}).get("torch", {}).get("tflops")
+    card = max((x["tflops"] for x in figures.results.get("product", {}).values() if "tflops" in x), default=None)
 
     def row(case: Case) -> list[str]:
         flops, peak, needed = (figures.of("gl", case, name) for name in ("flops", "peak_bytes", "needed_bytes"))
@@ -86,7 +86,7 @@ def _resources(figures: _Figures) -> str:
             _text(_ratio(peak, needed)),
         ]
 
-    header = ["case", "error", "dispatches", "share of cuBLAS's rate", "peak MiB", "peak / needed"]
+    header = ["case", "error", "dispatches", f"share of {_text(card, '.1f')} TFLOP/s", "peak MiB", "peak / needed"]
     return _table(header, map(row, MAIN_CASES + OTHER_CASES))
 
 
@@ -117,10 +117,10 @@ def _singles(results: dict) -> str:
         row(f"{decoding}: tokens a second", "decode", "tokens_per_second", ".0f"),
         row("ResNet-50, from opening to the first result, caches empty: seconds", "start", "seconds", ".2f", 0),
         row("The same on a second start", "start", "seconds", ".2f", 1),
-        row("The same with NVIDIA's shader cache turned on", "start with the driver's cache", "seconds", ".2f", 1),
         row(f"A {PRODUCT_SIDE}-square product, all on the device: TFLOP/s", "product", "tflops", ".1f"),
     ]
-    return _table(["", *(_TITLES[engine] for engine in engines)], rows)
+    measured = [cells for cells in rows if set(cells[1:]) != {"-"}]
+    return _table(["", *(_TITLES[engine] for engine in engines)], measured)
 
 
 def _page(figures: _Figures) -> str:
@@ -137,13 +137,14 @@ def _page(figures: _Figures) -> str:
         "# Measured speed",
         "<!-- Written by benchmarks/speed.py. -->",
         f"One run on {devices}; {', '.join(f'{name} {version}' for name, version in versions.items())}.\n"
-        "[Performance](performance.md) gives the method. A case is a network, its batch, and its side or tokens.",
+        "[Performance](performance.md) gives the method. A case is a network, its batch, and its side or tokens.\n"
+        "A dash is a figure that the run did not measure.",
         "![Speed relative to onnxruntime's WebGPU provider](speed.svg)",
         "## Warm runs, in ms",
         _times(figures, MAIN_CASES, ("gl", "wgpu", "provider", "torch", "torch-graph", "cpu")),
         "## Other networks and sizes, in ms",
         _times(figures, OTHER_CASES, ("gl", "wgpu", "provider", "torch", "cpu")),
-        "## Decoding, starting, and one product",
+        "## Other measures",
         _singles(results),
         "## Error, work and memory on `gl`",
         _resources(figures),
@@ -159,7 +160,7 @@ def _chart(figures: _Figures, path: Path) -> None:
     from matplotlib.figure import Figure
 
     colours = {"gl": "#1b6ca8", "wgpu": "#7fb8e0", "torch": "#e8a33d", "torch-graph": "#f3d19c"}
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
     axes = figure.subplots()
     for n, (engine, colour) in enumerate(colours.items()):
         heights = [figures.speedup(engine, "provider", case) or 0 for case in MAIN_CASES]

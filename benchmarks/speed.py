@@ -53,9 +53,9 @@ def time_cases(engine: str, cases: list[networks.Case], folder: Path, jobs: int,
     return results
 
 
-def two_starts(engine: str, folder: Path, *other_caches: str) -> list[dict]:
+def two_starts(engine: str, folder: Path) -> list[dict]:
     """The very first start, with empty caches, and the next."""
-    variables = ("XDG_CACHE_HOME", "GLINFER_CACHE_DIR", *other_caches)
+    variables = ("XDG_CACHE_HOME", "GLINFER_CACHE_DIR")
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, dict.fromkeys(variables, empty)):
         return [isolated(measurements.first_result, engine, folder) for _ in range(2)]
 
@@ -75,8 +75,6 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
 
     for engine in among("gl", "wgpu", "webgpu") * ("start" in parts):
         save("start", engine, two_starts(engine, folder))
-    if "start" in parts and "webgpu" in chosen:  # glinfer turns NVIDIA's cache on for root, and the provider does not
-        save("start with the driver's cache", "webgpu", two_starts("webgpu", folder, "__GL_SHADER_DISK_CACHE_PATH"))
     for engine in dict.fromkeys(["cpu", *chosen]) if cases else ():
         wanted = [case for case in cases if case in networks.MAIN_CASES or engine not in report.MAIN_ONLY]
         save("cases", engine, time_cases(engine, wanted, folder, jobs))

@@ -136,7 +136,7 @@ class Shader(Printer):
 
     def _confined(self, offset: Expr, count: Size) -> str:
         name = self.value(offset)
-        # NVIDIA's GL may test an address before it adds the constant, and so read 0 at [3 - i]. A clamp stops that.
+        # NVIDIA's GL splits the constant off an address, and has read 0 where the rest was negative. A clamp stops it.
         is_safe = ir.within(offset, count) and ir.lower_bound(offset.low - offset.value[1]) >= 0
         return name if is_safe else self.let("int", f"clamp({name}, 0, {self.size(count - 1)})")
 

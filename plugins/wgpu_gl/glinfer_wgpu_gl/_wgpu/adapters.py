@@ -20,7 +20,7 @@ _borrowed: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionar
 
 
 def _enumerate() -> list[Any]:
-    enable_nvidias_cache()
+    enable_nvidias_cache()  # wgpu loads the GL driver too, which reads the setting only once
     if "XDG_RUNTIME_DIR" not in os.environ:
         # Mesa's layer that orders devices by display would look for Wayland, and print errors that are none.
         os.environ.setdefault("NODEVICE_SELECT", "1")
