@@ -46,12 +46,12 @@ Each figure is the relative L2 error of a model's worst output against onnxrunti
 | Model | Error | On the host |
 |---|---|---|
 | ResNet-50, MobileNetV2 (each static at opset 12 and dynamic at 18), ViT-B/16, MiniLM-L6 | 1.4e-6 | nothing |
-| MiniLM-L6 in float16 / int8 / 4 bits | 3.1e-4 / 1.3e-4 / 1.2e-6 | nothing |
+| MiniLM-L6 in float16 / int8 / 4 bits | 3.1e-4 / 1.3e-4 / 1.1e-6 | nothing |
 | distilgpt2 with a KV cache | 1.4e-6 | nothing |
 | Whisper tiny: encoder / merged decoder | 4.9e-6 / 2.0e-6 | nothing |
 | PP-OCRv4: detection / recognition | 1.5e-6 / 1.6e-6 | nothing |
 | Silero VAD: a chunk / a sequence | 1.3e-6 / 6.8e-6 | nothing |
-| Piper, with its noise turned off | 3.0e-5 | NonZero, RandomNormalLike |
+| Piper, with its noise turned off | 3.3e-5 | NonZero, RandomNormalLike |
 
 ```sh
 python benchmarks/agreement.py FOLDER gl wgpu   # FOLDER holds each NAME.onnx, and its inputs in NAME.npz
