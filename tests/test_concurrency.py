@@ -177,6 +177,7 @@ fork("busy")
 forked.set()
 thread.join()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background ignores it
 session._context.watcher = lambda *_: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 try:
     session.run(None, feed)
