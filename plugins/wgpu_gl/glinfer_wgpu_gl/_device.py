@@ -1,7 +1,6 @@
 """One session's use of a compute driver."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,7 +16,6 @@ from glinfer_wgpu_gl._memory import BufferTensor, Memory
 from glinfer_wgpu_gl._storage import Format
 
 _Result = TypeVar("_Result")
-_log = logging.getLogger("glinfer")
 #: The index of a device that the caller brought. It differs from those of ours, with which it shares no memory.
 CALLERS_INDEX = -1
 
@@ -54,7 +52,6 @@ class ComputeDevice(Device):
 
     def load(self, schedule: Schedule) -> Executable:
         self.driver.check_alive()
-        _log.debug("compiling the shaders of %d steps", len(schedule.steps))
         return ComputeExecutable(schedule, self)
 
     def call(self, function: Callable[[], _Result]) -> _Result:
