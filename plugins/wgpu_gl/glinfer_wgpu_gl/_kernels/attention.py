@@ -7,6 +7,7 @@ from glinfer import tensor as T
 from glinfer.backend import Step
 from glinfer.ir import Expr, Size, Tensor
 from glinfer_wgpu_gl._device import ComputeDevice
+from glinfer_wgpu_gl._kernels.workgroup import places_in_tile
 from glinfer_wgpu_gl._limits import MAX_ITERATIONS
 from glinfer_wgpu_gl._shader import LANES, Launch, Shader, lanes_of
 
@@ -122,10 +123,8 @@ class _Writer:
         shader.line("")
 
     def _shares(self, rows: int, quads: int) -> Iterator[tuple[int, str, str]]:
-        """The vectors of a tile that a thread carries: a number, a row and a place in it. Some may repeat."""
-        thread = ir.variable("thread", self.threads)
-        for n, start in enumerate(range(0, rows * quads, self.threads)):
-            row, quad = ir.divide((thread + start) % (rows * quads), quads)
+        """The vectors of a tile that a thread carries: a number, a row and a place in it."""
+        for n, (row, quad) in enumerate(places_in_tile(rows, quads, self.threads)):
             yield n, self.shader.value(row), self.shader.value(quad)
 
     def _fetch(self, operand: str, first: str, rows: int, quads: int, declare: bool = True) -> None:

@@ -12,6 +12,7 @@ from glinfer.backend import Step
 from glinfer.ir import Expr
 from glinfer_wgpu_gl._device import ComputeDevice
 from glinfer_wgpu_gl._kernels.tilings import Tiling
+from glinfer_wgpu_gl._kernels.workgroup import places_in_tile
 from glinfer_wgpu_gl._shader import LANES, Launch, Shader, lanes_of
 from glinfer_wgpu_gl._storage import scalar_type, vector_type
 
@@ -142,20 +143,14 @@ class _Writer:
 
     def _shares(self) -> list[_Share]:
         shader, tiling = self.shader, self.tiling
-
-        def places(height: int, width: int) -> list[tuple[Expr, ...]]:
-            # Where a tile has fewer vectors than there are threads, some carry the same one.
-            thread, count = ir.variable("thread", tiling.threads), height * width
-            return [ir.unflatten((thread + n) % count, (height, width)) for n in range(0, count, tiling.threads)]
-
         shares = []
-        for n, (y, x) in enumerate(places(tiling.rows, tiling.depth // 4)):
+        for n, (y, x) in enumerate(places_in_tile(tiling.rows, tiling.depth // 4, tiling.threads)):
             row = shader.let("int", self._clamped(f"first_row + {shader.value(y)}", self.rows, tiling.rows))
             # A is stored transposed, so that a thread reads all its rows at one depth together.
             at = shader.value(x * tiling.a_pitch + y)
             stores = [f"a_tile[{at} + {k * tiling.rows}] = next_a{n}.{lane};" for k, lane in enumerate(LANES)]
             shares.append(_Share(f"next_a{n}", f"load_a(batch, {row}, {{turn}}, {shader.value(x)})", stores))
-        for n, (y, x) in enumerate(places(tiling.depth, self.b_pitch)):
+        for n, (y, x) in enumerate(places_in_tile(tiling.depth, self.b_pitch, tiling.threads)):
             quad = shader.let("int", self._clamped(f"first_quad + {shader.value(x)}", self.quads, self.b_pitch))
             stores = [f"b_tile[{shader.value(y * self.b_pitch + x)}] = next_b{n};"]
             shares.append(_Share(f"next_b{n}", f"load_b(batch, {quad}, {{turn}}, {shader.value(y)})", stores))

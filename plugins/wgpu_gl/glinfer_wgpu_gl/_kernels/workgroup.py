@@ -1,7 +1,9 @@
-"""Combining values across the threads of a workgroup."""
+"""Sharing work among the threads of a workgroup, and combining their values."""
 
 from collections.abc import Callable, Sequence
 
+from glinfer import ir
+from glinfer.ir import Expr
 from glinfer_wgpu_gl._shader import Shader
 
 _RADIX = 8
@@ -10,6 +12,12 @@ _RADIX = 8
 def power_of_two(n: int) -> int:
     """The least power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def places_in_tile(height: int, width: int, threads: int) -> list[tuple[Expr, ...]]:
+    """The row and column of each vector that a thread carries. Where the tile runs out, some carry the same one."""
+    thread, count = ir.variable("thread", threads), height * width
+    return [ir.unflatten((thread + n) % count, (height, width)) for n in range(0, count, threads)]
 
 
 def combine_across(
