@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("glinfer")
 _BUILT_IN = {"operators": "glinfer._ops", "numpy": "glinfer._numpy_backend", "passes": "glinfer._passes"}
+_OUR_DISTRIBUTIONS = ("glinfer-wgpu-gl", "glinfer-webgl-compat")
 #: What each hook returns some of. The classes are named, so that only those in use are imported.
 HOOKS = {
     "glinfer_ops": ["glinfer.contracts:Operator"],
@@ -45,6 +46,10 @@ class Plugin:
     @property
     def built_in(self) -> bool:
         return self.origin == "built in"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.built_in or self.origin in _OUR_DISTRIBUTIONS
 
     def adds(self, hook: str) -> list[Any]:
         """What one of HOOKS returns."""

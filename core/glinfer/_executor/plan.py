@@ -1,79 +1,34 @@
-"""A stretch of nodes, planned: what to give the device, and how its results become named values."""
+"""A blueprint, loaded on its device: runs it, and turns its results into named values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from glinfer._executor.observations import Observations, value_at
-from glinfer._plan.checks import range_checks
-from glinfer._plan.folding import fold
-from glinfer._plan.scheduling import make_schedule
-from glinfer._registry import Registry
-from glinfer.backend import Device, DeviceTensor, Executable, Schedule
+from glinfer._executor.blueprint import Blueprint, FromSizes, Source
+from glinfer._executor.observations import value_at
+from glinfer.backend import Device, DeviceTensor
 from glinfer.errors import InputError
-from glinfer.ir import Constant, Depends, Sym, Tensor
-from glinfer.ir.known import known_values
+from glinfer.ir import Constant, Guards
 from glinfer.tensor.views import check_range
 
 #: Makes a value from the run's values, the symbols' values and the device's results.
 _Maker = Callable[[Mapping[str, Any], tuple[int, ...], Sequence[Any]], Any]
-_SHAPE_ELEMENTS = 16
 
 
 class Plan:
-    """Computes `results` from what `seen` observed. `wanted_next` are read on the host right after it."""
-
-    def __init__(
-        self,
-        results: Mapping[str, Any],
-        wanted_next: Collection[str],
-        seen: Observations,
-        registry: Registry,
-        device: Device,
-    ) -> None:
-        self._seen = seen
-        self._computed: dict[Tensor, int] = {}
-        self._owners: list[set[str | None]] = []
-        self._wanted_next = {None, *wanted_next}
+    def __init__(self, blueprint: Blueprint, guards: Guards, device: Device) -> None:
+        self.schedule = blueprint.schedule
+        self.executable = None if self.schedule is None else device.load(self.schedule)
+        self._paths, self._owners, self._wanted_next = blueprint.paths, blueprint.owners, blueprint.wanted_next
         self._keep: dict[frozenset[str], tuple[bool, ...]] = {}
-        self._makers = {name: self._maker(name, value) for name, value in results.items()}
+        self._makers = {name: _maker(source, guards) for name, source in blueprint.results.items()}
         self._checks = [
-            (check.label, self._maker(None, check.values), seen.guards.evaluator([check.low, check.high]))
-            for check in range_checks(list(self._computed))
+            (label, _maker(source, guards), guards.evaluator([low, high]))
+            for label, source, low, high in blueprint.checks
         ]
-        self.schedule: Schedule | None = None
-        self.executable: Executable | None = None
-        if self._computed:
-            self.schedule = make_schedule(list(self._computed), seen.guards, registry, device)
-            self.executable = device.load(self.schedule)
-        self._paths = [seen.paths[x] for x in self.schedule.inputs] if self.schedule else []
-
-    def _maker(self, name: str | None, value: Any) -> _Maker:
-        if isinstance(value, list):
-            items = [self._maker(name, item) for item in value]
-            return lambda *run: [item(*run) for item in items]
-        if value is None or value.depends == Depends.NOTHING:
-            fixed = None if value is None else _constant_of(value)
-            return lambda *_: fixed
-        if value in self._seen.paths:
-            path = self._seen.paths[value]
-            return lambda values, *_: value_at(values, path)
-        dtype = value.dtype
-        if value.size == 0:
-            empty = self._seen.guards.evaluator(value.shape)
-            return lambda _, symbols, __: np.zeros(empty(*symbols), dtype)
-        if value.depends == Depends.SIZES and _is_like_a_shape(value):
-            known = known_values(value)
-            numbers = self._seen.guards.evaluator(n if isinstance(n, Sym) else int(n) for n in known.flat)
-            return lambda _, symbols, __: np.array(numbers(*symbols), dtype).reshape(known.shape)
-        position = self._computed.setdefault(value, len(self._computed))
-        if position == len(self._owners):
-            self._owners.append(set())
-        self._owners[position].add(name)
-        return lambda _, __, outputs: outputs[position]
 
     def inputs(self, values: Mapping[str, Any]) -> list[Any]:
         return [value_at(values, path) for path in self._paths]
@@ -103,13 +58,15 @@ class Plan:
             self.executable.close()
 
 
-def _is_like_a_shape(tensor: Tensor) -> bool:
-    return tensor.dtype.kind in "iub" and isinstance(tensor.size, int) and tensor.size <= _SHAPE_ELEMENTS
-
-
-def _constant_of(tensor: Tensor) -> Constant:
-    folded = tensor.source if isinstance(tensor.source, Constant) else fold(tensor)
-    if folded.dtype == tensor.dtype:
-        return folded
-    dtype = tensor.dtype
-    return Constant(f"{folded.key} as {dtype}", folded.shape, dtype, lambda: folded.read().astype(dtype))
+def _maker(source: Source, guards: Guards) -> _Maker:
+    if isinstance(source, int):
+        return lambda _, __, outputs: outputs[source]
+    if isinstance(source, tuple):
+        return lambda values, *_: value_at(values, source)
+    if isinstance(source, list):
+        items = [_maker(item, guards) for item in source]
+        return lambda *run: [item(*run) for item in items]
+    if isinstance(source, FromSizes):
+        elements, shape, dtype = guards.evaluator(source.elements), guards.evaluator(source.shape), source.dtype
+        return lambda _, symbols, __: np.array(elements(*symbols), dtype).reshape(shape(*symbols))
+    return lambda *_: source

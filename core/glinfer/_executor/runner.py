@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
 
+from glinfer._executor.archive import FEWEST_NODES, Archive
+from glinfer._executor.blueprint import Blueprint, draw_up
 from glinfer._executor.host import on_host, run_on_host
-from glinfer._executor.observations import Observations
+from glinfer._executor.observations import Conditions, History, Matcher, Observations, situation
 from glinfer._executor.plan import Plan
 from glinfer._frontend.graph import Graph, Node
 from glinfer._frontend.schemas import local_function
@@ -95,13 +98,22 @@ class Context:
 
 
 @dataclass(frozen=True)
-class _Stage:
-    seen: Observations
+class _Draft:
+    """How to run the nodes from some position up to `end`, after which the values in `dead` are not needed."""
+
+    conditions: Conditions
     end: int
     dead: tuple[str, ...]
     #: None where the first node runs by itself, for the reason in `obstacle`.
-    plan: Plan | None
+    blueprint: Blueprint | None
     obstacle: Exception | None
+
+
+@dataclass(frozen=True)
+class _Stage:
+    draft: _Draft
+    matcher: Matcher
+    plan: Plan | None
 
 
 @dataclass
@@ -129,10 +141,10 @@ class _Nested:
 class Runner:
     """A value in a run is an array, a DeviceTensor, a Constant, a list of values, a dict, or None."""
 
-    def __init__(self, graph: Graph, context: Context) -> None:
-        self.graph, self._context = graph, context
+    def __init__(self, graph: Graph, context: Context, archive: Archive | None = None) -> None:
+        self.graph, self._context, self._archive = graph, context, archive
         self._stages: dict[int, list[_Stage]] = {}
-        self._histories: dict[int, dict[Hashable, int | None]] = {}
+        self._histories: dict[int, History] = {}
 
     def run(self, feeds: Mapping[str, Any], to_host: frozenset[str] = _NOTHING) -> list[Any]:
         """The graph's outputs. Those in `to_host` are read back with their plan, which is the cheapest time."""
@@ -141,14 +153,14 @@ class Runner:
         while position < len(self.graph.nodes):
             stage, symbols = self._stage_at(position, values)
             if stage.plan is None:
-                self._run_alone(self.graph.nodes[position], values, stage.obstacle)
+                self._run_alone(self.graph.nodes[position], values, stage.draft.obstacle)
             else:
                 if self._context.watcher is not None:
                     self._context.watcher(stage.plan, symbols, values)
                 stage.plan.run(values, symbols, to_host)
-            for name in stage.dead:
+            for name in stage.draft.dead:
                 del values[name]
-            position = stage.end
+            position = stage.draft.end
         return [values[name] for name in self.graph.outputs]
 
     def close(self) -> None:
@@ -161,20 +173,50 @@ class Runner:
     def _stage_at(self, position: int, values: dict[str, Any]) -> tuple[_Stage, tuple[int, ...]]:
         stages = self._stages.setdefault(position, [])
         for rank, stage in enumerate(stages):
-            symbols = stage.seen.match(values)
+            symbols = stage.matcher.match(values)
             if symbols is not None:
                 if rank:
                     stages.insert(0, stages.pop(rank))
                 return stage, symbols
-        stage = self._plan_from(position, values)
+        stage, symbols = self._new_stage(position, values)
         stages.insert(0, stage)
         if len(stages) > _PLANS_KEPT and (oldest := stages.pop().plan) is not None:
             oldest.close()
-        return stage, stage.seen.finish()
+        return stage, symbols
 
-    def _plan_from(self, start: int, values: Mapping[str, Any]) -> _Stage:
+    def _new_stage(self, start: int, values: dict[str, Any]) -> tuple[_Stage, tuple[int, ...]]:
+        graph, history = self.graph, self._histories.setdefault(start, {})
+        # A watcher wants whole steps, which a plan from disk does not have.
+        archive = self._archive if len(graph.nodes) - start >= FEWEST_NODES and not self._context.watcher else None
+        if archive is None:
+            return self._planned(start, values, history)
+        given = {name: values[name] for name in sorted(values.keys() - graph.constants.keys())}
+        place = graph.inputs, graph.outputs, start, situation(given, history)
+        if (draft := archive.read(place)) is not None:
+            matcher = Matcher(draft.conditions)
+            if (symbols := matcher.match(values)) is not None:
+                matcher.add_to(history, values)
+                _log.debug("read the plan of nodes %d to %d from disk", start, draft.end - 1)
+                return self._loaded(draft), symbols
+        with _warnings() as warnings:
+            stage, symbols = self._planned(start, values, history)
+        if stage.draft.end - start >= FEWEST_NODES and not warnings:  # a later start must be warned too
+            archive.write(place, stage.draft)
+        return stage, symbols
+
+    def _planned(self, start: int, values: Mapping[str, Any], history: History) -> tuple[_Stage, tuple[int, ...]]:
+        seen = Observations(values, history)
+        return self._loaded(self._draft(start, values, seen)), seen.finish()
+
+    def _loaded(self, draft: _Draft) -> _Stage:
+        plan = None
+        if draft.blueprint is not None:
+            plan = Plan(draft.blueprint, draft.conditions.guards, self._context.device)
+            self._context.plans_made += 1
+        return _Stage(draft, Matcher(draft.conditions), plan)  # only now, since loading adds guards
+
+    def _draft(self, start: int, values: Mapping[str, Any], seen: Observations) -> _Draft:
         graph, context = self.graph, self._context
-        seen = Observations(values, self._histories.setdefault(start, {}))
         # A step on the host costs far less than a plan for each size, if it is allowed.
         foldable = Depends.NOTHING if context.host_fallback else Depends.SIZES
         lowering = Lowering(context.registry, context.device, context.options, context.compute_on_host, foldable)
@@ -196,7 +238,7 @@ class Runner:
                 end += 1
             except (NeedsRunError, NeedsHostError) as error:
                 obstacle = type(error)(*error.args)  # a copy, without the frames that hold this run's values
-        plan = None
+        blueprint = None
         if end > start:
             made = [name for node in graph.nodes[start:end] for name in node.outputs]
             results = {name: traced[name] for name in made if graph.last_use.get(name, -1) >= end}
@@ -204,13 +246,12 @@ class Runner:
                 name for node in graph.nodes[end : end + 1] for name in node.reads if _is_small(results.get(name))
             ]
             lowering.finish(list(results.values()))
-            plan = Plan(results, wanted_next, seen, context.registry, context.device)
-            context.plans_made += 1
+            blueprint = draw_up(results, wanted_next, seen, context.registry, context.device)
             _log.debug("planned nodes %d to %d with %d symbols", start, end - 1, len(seen.guards.symbols))
         end = max(end, start + 1)
         read = {name for node in graph.nodes[start:end] for name in node.reads if name in values}
         dead = tuple(name for name in read if graph.last_use[name] < end and name not in graph.constants)
-        return _Stage(seen, end, dead, plan, obstacle)
+        return _Draft(seen.conditions, end, dead, blueprint, obstacle)
 
     def _run_alone(self, node: Node, values: dict[str, Any], obstacle: Exception | None) -> None:
         context = self._context
@@ -247,6 +288,21 @@ class Runner:
             self._context.host_nodes[node.label] = reason
             if self._context.device.info.kind != "host":
                 _log.warning("%s runs on the host: %s", node.label, reason)
+
+
+@contextlib.contextmanager
+def _warnings() -> Iterator[list[logging.LogRecord]]:
+    records: list[logging.LogRecord] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        records.extend([record] * (record.levelno >= logging.WARNING))
+        return True
+
+    _log.addFilter(note)
+    try:
+        yield records
+    finally:
+        _log.removeFilter(note)
 
 
 def _host_value(role: str, value: Any) -> Any:

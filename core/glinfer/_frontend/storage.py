@@ -23,6 +23,8 @@ class Storage:
         self._folder = folder
         self._held = held or {}
         self._files: dict[str, _File] = {}
+        #: What reads each stretch of bytes that was located so far, by its location, offset and size.
+        self.pieces: dict[tuple[str, int, int], Callable[[], memoryview]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Storage, (self._folder, self._held)
@@ -44,7 +46,7 @@ class Storage:
         if (held := self._held.get(location)) is not None:
             if len(held) != size:
                 raise ModelError(f"its shape needs {size:,} bytes, but it has {len(held):,}")
-            return lambda: memoryview(held)
+            return self.pieces.setdefault((location, 0, size), lambda: memoryview(held))
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         if offset < 0 or length != size:
             raise ModelError(f"its shape needs {size:,} bytes, but its external data is {length:,} at {offset:,}")
@@ -57,7 +59,7 @@ class Storage:
                 f"its external data ends at byte {offset + size:,} of {file.path}, "
                 f"which has {len(file.data):,}: the file is {what or 'truncated'}"
             )
-        return lambda: file.view()[offset : offset + size]
+        return self.pieces.setdefault((location, offset, size), lambda: file.view()[offset : offset + size])
 
     def _path_of(self, location: str) -> Path:
         if self._folder is None:

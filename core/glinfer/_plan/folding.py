@@ -7,6 +7,7 @@ from typing import Any
 
 from glinfer import dtypes
 from glinfer.ir import Constant, Expr, Map, Tensor, post_order, topological, walk
+from glinfer.ir.graph import Recipe
 from glinfer.ir.interpret import Interpreter
 
 _ALWAYS_FOLDED_BYTES = 4096
@@ -14,23 +15,28 @@ _ALWAYS_FOLDED_BYTES = 4096
 
 def fold(root: Tensor) -> Constant:
     """The constant that a tensor equals. It is computed when it is read."""
-    copies: dict[Tensor, Tensor] = {}
-    keys: dict[Tensor, str] = {}
     types: dict[Tensor, dtypes.DType] = {}
     for tensor in topological([root]):
-        source = tensor.source
-        keys[tensor] = source.key if isinstance(source, Constant) else _key(tensor, keys)
         types[tensor] = _storage_type(tensor, types)
-        copies[tensor] = Tensor(tensor.shape, tensor.dtype, source)
-    definition, dtype = copies[root], types[root]  # `read` must not hold the root, which will hold it
+    # The recipe must not hold the root, which will hold it.
+    return _Folded(Tensor(root.shape, root.dtype, root.source), types[root]).constant()
 
-    def read() -> dtypes.Array:
-        return Interpreter().evaluate(definition).astype(dtype, copy=False)
 
-    shape = tuple(map(int, root.shape))
-    return Constant(
-        keys[root], shape, types[root], functools.cache(read) if root.size <= _ALWAYS_FOLDED_BYTES else read
-    )
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Folded(Recipe):
+    definition: Tensor
+    dtype: dtypes.DType
+
+    def __call__(self) -> dtypes.Array:
+        return Interpreter().evaluate(self.definition).astype(self.dtype, copy=False)
+
+    def constant(self) -> Constant:
+        root = self.definition
+        keys: dict[Tensor, str] = {}
+        for tensor in topological([root]):
+            keys[tensor] = tensor.source.key if isinstance(tensor.source, Constant) else _key(tensor, keys)
+        read = functools.cache(self) if root.size <= _ALWAYS_FOLDED_BYTES else self
+        return Constant(keys[root], tuple(map(int, root.shape)), self.dtype, read)
 
 
 class FoldingPolicy:

@@ -12,7 +12,7 @@ from glinfer.ir import Expr, Guards, Input, Map, Primitive, Reduce, Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class _Written(Primitive):
+class Written(Primitive):
     """The source of a tensor that a step leaves in memory."""
 
 
@@ -130,7 +130,7 @@ _MAX_LABELS = 64
 
 
 def _memory(shape: Sequence[ir.Size], like: Tensor) -> Tensor:
-    memory = Tensor(shape, dtypes.compute_type(like.dtype), _Written())
+    memory = Tensor(shape, dtypes.compute_type(like.dtype), Written())
     memory.depends, memory.bounds, memory.origin = ir.Depends.DATA, like.bounds, like.origin
     return memory
 

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from glinfer._executor.archive import Archive
 from glinfer._executor.runner import Context, Runner
 from glinfer._frontend.files import ModelSource
 from glinfer._frontend.graph import Graph
@@ -76,6 +77,8 @@ class InferenceSession:
         self._context = Context(registry, device, shared, options.host_fallback)
         self._finalizer = weakref.finalize(self, _release, self._context)
         self._options, self._proto = options, model.proto
+        settings = options.host_fallback, options.precision, options.max_loop_iterations
+        self._archive: Archive | None = Archive(model, graph, registry, device, settings)
         self._loaded: tuple[Model, Graph] | None = model, graph
         self._outputs = dict.fromkeys(graph.outputs)
         self._all_outputs = graph.outputs
@@ -215,7 +218,8 @@ class InferenceSession:
         self, names: tuple[str, ...], overridden: tuple[str, ...], values: dict[str, Any], to_host: frozenset[str]
     ) -> list[Any]:
         key = names, overridden
-        runner = self._runners.pop(key, None) or Runner(self._graph.select(names, overridden), self._context)
+        runner = self._runners.pop(key, None)
+        runner = runner or Runner(self._graph.select(names, overridden), self._context, self._archive)
         self._runners[key] = runner
         if len(self._runners) > _RUNNERS_KEPT:
             self._runners.pop(next(iter(self._runners))).close()
@@ -231,7 +235,7 @@ class InferenceSession:
         with self._lock:
             if self._loaded is None:
                 return
-            self._loaded = None
+            self._loaded = self._archive = None
             try:
                 with contextlib.suppress(BackendError):  # a device that is lost, or the parent's, has nothing to free
                     self._context.device.call(self._free)
@@ -270,10 +274,14 @@ class InferenceSession:
 
 
 def _check_operators(model: Model, registry: Registry) -> None:
+    # A plan from disk needs no operator, so ours are imported only if they must be. A stranger's faults are told now.
+    if all(plugin.is_ours for plugin in registry.plugins) and all(find_schema(*use) for use in model.operators):
+        return
+    operators = registry.operators
     unknown = [
         f"{use.op_type} (domain {use.domain or 'ai.onnx'}, opset {use.opset})"
         for use in model.operators
-        if not any(contract.since <= use.opset for contract in registry.operators.get((use.domain, use.op_type), ()))
+        if not any(contract.since <= use.opset for contract in operators.get((use.domain, use.op_type), ()))
         if find_schema(*use) is None
     ]
     if unknown:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from glinfer.errors import BackendError, InputError
 
@@ -93,6 +93,12 @@ class Executable(ABC):
         """Free what only this executable holds."""
 
 
+class _Files(Protocol):
+    def read(self, key: str) -> bytes | None: ...
+
+    def write(self, entries: dict[str, bytes]) -> bool: ...
+
+
 class Device(ABC):
     """One session's use of a device. All its methods, and its executables', are called inside `call`."""
 
@@ -137,6 +143,13 @@ class Device(ABC):
     def memory(self) -> tuple[int, int]:
         """The bytes of device memory that the session holds now, and the most that it has held."""
         return 0, 0
+
+    def _plans_on_disk(self) -> _Files | None:
+        """For glinfer's own devices: where to keep plans, apart from those made under any other setting.
+
+        A schedule that is read back has of its steps only the names and the tensors. Its `_memo` must hold the rest.
+        """
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Free all that the session holds. Unlike the rest, any thread may call it, a collector's too."""

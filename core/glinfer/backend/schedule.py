@@ -92,6 +92,11 @@ class Schedule:
         read = [*(x for step in self.steps for x in step.inputs), *(output.tensor for output in self.outputs)]
         return tuple({x: None for x in read if isinstance(x.source, Constant)})
 
+    @functools.cached_property
+    def _memo(self) -> dict[str, Any]:
+        """What a device has worked out from the steps. It goes to disk with the plan."""
+        return {}
+
     def lifetimes(self) -> dict[Tensor, tuple[int, int]]:
         """The first and the last step at which each input or step output holds its data."""
         spans = dict.fromkeys(self.inputs, (-1, -1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
@@ -101,6 +102,17 @@ class Constant(Primitive):
             return None
         array = self.read()
         return int(array.min()), int(array.max())
+
+
+class Recipe(ABC):
+    """A dataclass that is a constant's `read`. A plan on disk holds it in the place of the data."""
+
+    @abstractmethod
+    def __call__(self) -> Array: ...
+
+    @abstractmethod
+    def constant(self) -> Constant:
+        """The constant that it reads, keyed by those that it is made of."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ class _Atom:
 
 
 _Terms: TypeAlias = dict[tuple[_Atom, ...], int]
+_ARITHMETIC = re.compile(r"(?:[-+*/<>=!(), s0-9]++|and|True|False)*+")
 
 
 class Guards:
@@ -45,8 +47,9 @@ class Guards:
         return self._function(" and ".join(self._conditions) or "True")
 
     def _function(self, source: str) -> Callable[..., Any]:
-        # The source holds only integers, operators and the names s0, s1...
-        function: Callable[..., Any] = eval(f"lambda {','.join(map(str, self.symbols))}: {source}")
+        if not _ARITHMETIC.fullmatch(source):  # it may come from a plan on disk
+            raise ValueError(f"{source!r} is not arithmetic on sizes")
+        function: Callable[..., Any] = eval(f"lambda {','.join(f's{n}' for n in range(len(self.symbols)))}: {source}")
         return function
 
 

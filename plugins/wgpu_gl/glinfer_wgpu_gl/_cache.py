@@ -9,7 +9,7 @@ from pathlib import Path
 
 from glinfer.backend import DeviceInfo
 
-_MAX_FILES = 4096
+_MAX_FILES, _MAX_BYTES = 4096, 1 << 28
 
 
 def _folder(subject: str) -> Path:
@@ -29,11 +29,11 @@ def enable_nvidias_cache() -> None:
 
 
 class DiskCache:
-    """Bytes by key, for one driver on one device."""
+    """Bytes by key, for one driver on one device. Entries under other `settings` are kept apart."""
 
-    def __init__(self, info: DeviceInfo, subject: str) -> None:
+    def __init__(self, info: DeviceInfo, subject: str, settings: str = "") -> None:
         self.folder = _folder(subject)
-        self._device = f"{info.backend}\n{info.name}\n{info.driver}\n"
+        self._device = f"{info.backend}\n{info.name}\n{info.driver}\n{settings}"
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -53,11 +53,14 @@ class DiskCache:
         except OSError:
             return False
         with contextlib.suppress(OSError):  # another process may be pruning too
-            files = os.listdir(self.folder)
-            if len(files) > _MAX_FILES:
-                for path in sorted((self.folder / name for name in files), key=os.path.getmtime)[: _MAX_FILES // 4]:
-                    path.unlink()
+            self._prune()
         return True
+
+    def _prune(self) -> None:
+        files = sorted((entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in os.scandir(self.folder))
+        if len(files) > _MAX_FILES or sum(size for _, size, _ in files) > _MAX_BYTES:
+            for _, _, path in files[: len(files) // 4 + 1]:
+                os.unlink(path)
 
     def _path(self, key: str) -> Path:
         return self.folder / hashlib.sha256((self._device + key).encode()).hexdigest()

@@ -9,6 +9,7 @@ from glinfer import dtypes, ir
 from glinfer.backend import Device, DeviceTensor, Executable, Schedule, Worker
 from glinfer.dtypes import DType
 from glinfer.ir import Constant, Expr, Map, Reduce, Tensor
+from glinfer_wgpu_gl._cache import DiskCache
 from glinfer_wgpu_gl._driver import ALIGNMENT, Driver, Job, Transfer
 from glinfer_wgpu_gl._executable import ComputeExecutable
 from glinfer_wgpu_gl._kernels.tilings import Tilings
@@ -71,6 +72,11 @@ class ComputeDevice(Device):
 
     def tune(self, rank: int) -> None:
         self.tilings.trial = rank
+
+    def _plans_on_disk(self) -> DiskCache | None:
+        if self.tilings.trial is not None:
+            return None
+        return DiskCache(self.info, "plans", repr((self.limits, self.tilings.tuned_choices)))
 
     def describe(self) -> dict[str, Any]:
         live = {f"live_{kind}s": count for kind, count in self.driver.live.items()}

@@ -1,5 +1,6 @@
 """Prints a module as GLSL 4.30 or as WGSL. The first uniform is always 0, and the second is the first workgroup."""
 
+import functools
 import re
 
 from glinfer_wgpu_gl._linking import Module
@@ -70,6 +71,7 @@ _DECLARATION = re.compile(rf"(\s*(?:for \()?)(?:const )?({_TYPE}) (\w+) = ")
 _TERNARY = re.compile(r"(.*? [-+*]?= |\s*return )(.+) \? (.+) : (.+);")
 
 
+@functools.lru_cache(4096)  # shaders have most of their lines in common
 def _wgsl_line(line: str) -> str:
     code, slashes, comment = line.partition("//")
     code = _WORD.sub(lambda word: _WORDS[word[0]], code)

@@ -126,9 +126,10 @@ class Driver(ABC):
         if self.lost:
             raise DeviceLostError(f"{self.info.name} was lost, and this session with it: open a new session")
 
-    def programs(self, modules: Sequence[Module], meanwhile: Callable[[], None]) -> list[Resource]:
+    def programs(
+        self, sources: Sequence[str], modules: Sequence[Module], meanwhile: Callable[[], None]
+    ) -> list[Resource]:
         """Compile, side by side and once for each source text. `meanwhile` is other work to do during the wait."""
-        sources = [self.source(module) for module in modules]
         missing = {text: module for text, module in zip(sources, modules, strict=True) if text not in self._programs}
         if missing:
             _log.info("compiling %d shaders", len(missing))

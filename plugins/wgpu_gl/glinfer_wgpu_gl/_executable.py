@@ -12,12 +12,10 @@ from glinfer import ir
 from glinfer.backend import DeviceTensor, Executable, Schedule, Step
 from glinfer.codegen import comment_text
 from glinfer.dtypes import Array
-from glinfer.errors import BackendError, UnsupportedError
+from glinfer.errors import BackendError
 from glinfer.ir import Constant, Tensor
+from glinfer_wgpu_gl._assembly import Assembly, assemble, name_of, slots_of
 from glinfer_wgpu_gl._driver import ALIGNMENT, CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
-from glinfer_wgpu_gl._formats import choose_formats
-from glinfer_wgpu_gl._launches import build_launches
-from glinfer_wgpu_gl._linking import link
 from glinfer_wgpu_gl._memory import BufferTensor
 from glinfer_wgpu_gl._storage import Format
 
@@ -44,17 +42,13 @@ class ComputeExecutable(Executable):
     def __init__(self, schedule: Schedule, device: "ComputeDevice") -> None:
         self._schedule, self._driver, self._memory, self._limits = schedule, device.driver, device.pool, device.limits
         self._tilings = device.tilings
-        self.launches = build_launches(schedule.steps, device)
-        self._formats = formats = choose_formats(schedule, self.launches, device.halves)
+        if "assembly" not in schedule._memo:
+            schedule._memo["assembly"] = assemble(schedule, device)
+        assembly: Assembly = schedule._memo["assembly"]
+        self.launches, self._modules, self._sources = assembly.launches, assembly.modules, assembly.sources
+        self._formats = formats = assembly.formats
+        self._groups, self._slots, self._barriers = assembly.groups, slots_of(assembly.groups), assembly.barriers
         self._piece_bytes = device.piece_bytes
-        self._modules = [
-            link(launch, step.output, formats, lambda x: device.pieces(x, formats[x]), device.piece_bytes)
-            for step, launch in zip(schedule.steps, self.launches, strict=True)
-        ]
-        self._check_limits()
-        self._groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
-        self._slots = {tensor: slot for slot, group in enumerate(self._groups) for tensor in group}
-        self._barriers = self._place_barriers()
         self._written = {step.output for step in schedule.steps}
         edge = {*schedule.inputs, *(output.tensor for output in schedule.outputs)}
         self._at_the_edge = [[b.tensor for b in module.bindings if b.tensor in edge] for module in self._modules]
@@ -111,12 +105,8 @@ class ComputeExecutable(Executable):
     def sources(self) -> list[tuple[Step, str, str]]:
         # The heading is left out of what is compiled, so that equal layers share a program.
         return [
-            (
-                step,
-                self._driver.extension,
-                "".join(f"// {comment_text(n)}\n" for n in step.origin) + self._driver.source(module),
-            )
-            for step, module in zip(self._schedule.steps, self._modules, strict=True)
+            (step, self._driver.extension, "".join(f"// {comment_text(n)}\n" for n in step.origin) + source)
+            for step, source in zip(self._schedule.steps, self._sources, strict=True)
         ]
 
     def close(self) -> None:
@@ -130,20 +120,8 @@ class ComputeExecutable(Executable):
         except BackendError as error:
             if self._schedule.steps and type(error) is BackendError and not isinstance(error.__cause__, CompileError):
                 step = max(self._schedule.steps, key=lambda s: sum(ir.hint(x.size) for x in (s.output, *s.inputs)))
-                error.args = (f"{error}; {_name(step)} needs the most",)
+                error.args = (f"{error}; {name_of(step)} needs the most",)
             raise
-
-    def _check_limits(self) -> None:
-        for step, module in zip(self._schedule.steps, self._modules, strict=True):
-            if step.output.size >= 2**31:
-                raise UnsupportedError(
-                    f"{_name(step)} has {ir.hint(step.output.size)} elements, and the limit is 2**31"
-                )
-            if len(module.bindings) > self._limits.bindings:
-                raise UnsupportedError(
-                    f"{_name(step)} needs {len(module.bindings)} bindings of {self._piece_bytes} bytes, "
-                    f"and the device has {self._limits.bindings}"
-                )
 
     def _compile_and_upload(self) -> list[Resource]:
         formats = self._formats
@@ -156,24 +134,10 @@ class ComputeExecutable(Executable):
             self._weights = dict(zip(weights, self._memory.weights(wanted), strict=True))
 
         try:
-            return self._driver.programs(self._modules, upload)
+            return self._driver.programs(self._sources, self._modules, upload)
         except CompileError as error:
-            failed = [self._driver.source(module) for module in self._modules].index(error.source)
-            raise BackendError(f"{_name(self._schedule.steps[failed])}: {error}") from error
-
-    def _place_barriers(self) -> list[bool]:
-        """A step waits only if it touches memory that is being written, or writes what is being read."""
-        barriers: list[bool] = []
-        reading: set[int] = set()
-        writing: set[int] = set()
-        for step, launch in zip(self._schedule.steps, self.launches, strict=True):
-            reads, target = {self._slots[x] for x in launch.reads if x in self._slots}, self._slots[step.output]
-            barriers.append(bool(reads & writing) or target in reading or target in writing)
-            if barriers[-1]:
-                reading, writing = set(), set()
-            reading |= reads
-            writing.add(target)
-        return barriers
+            failed = self._sources.index(error.source)
+            raise BackendError(f"{name_of(self._schedule.steps[failed])}: {error}") from error
 
     def _buffer(self, tensor: Tensor, placed: _Placed) -> Resource:
         return placed.get(tensor) or self._weights.get(tensor) or self._memory.scratch[self._slots[tensor]]
@@ -263,10 +227,6 @@ class ComputeExecutable(Executable):
             storage.append(Range(buffer, offset, min(buffer.nbytes - offset, self._piece_bytes)))
         bound = self._bound[key] = self._driver.bind(self._programs[owner], uniforms, storage)
         return bound
-
-
-def _name(step: Step) -> str:
-    return ", ".join(step.origin[-3:]) or step.kernel.name
 
 
 def _largest(group: list[Tensor], formats: dict[Tensor, Format]) -> list[Tensor]:

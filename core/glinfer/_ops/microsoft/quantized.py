@@ -1,6 +1,7 @@
 """Block-quantized weights, and the operators that onnxruntime's quantizer writes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from glinfer._ops.table import Table
 from glinfer.dtypes import FLOAT32, INT32, UINT8, Array
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.ir import Constant, as_index
+from glinfer.ir.graph import Recipe
 from glinfer.tensor import Expr, Size, Tensor
 
 OPERATORS = Table("com.microsoft")
@@ -36,6 +38,21 @@ _CODE_BOOKS = (
 )  # fmt: skip
 
 
+@dataclass(frozen=True, eq=False)
+class _Fields(Recipe):
+    packed: Constant
+    bits: int
+    shape: tuple[int, ...]
+
+    def __call__(self) -> Array:
+        shifted: Array = self.packed.read().reshape(-1, 1) >> np.arange(0, 8, self.bits, dtype=UINT8)
+        return np.asarray(shifted & 2**self.bits - 1, _UNSIGNED[self.bits]).reshape(self.shape)
+
+    def constant(self) -> Constant:
+        dtype = _UNSIGNED[self.bits]
+        return Constant(f"{self.packed.key} as {dtype}{self.shape}", self.shape, dtype, self)
+
+
 def unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
     """Bytes as a tensor [*rows, fields] of narrow integers, lowest bits first."""
     if bits not in _UNSIGNED or packed.dtype != UINT8:
@@ -47,13 +64,7 @@ def unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
         return data
     if isinstance(source, Constant):
         # As a constant of a narrow type, it lies on the device as compactly as before, and has linear indices.
-        sizes = tuple(map(int, shape))
-
-        def read() -> Array:
-            shifted: Array = source.read().reshape(-1, 1) >> np.arange(0, 8, bits, dtype=UINT8)
-            return np.asarray(shifted & 2**bits - 1, dtype).reshape(sizes)
-
-        return T.constant(Constant(f"{source.key} as {dtype}{sizes}", sizes, dtype, read))
+        return T.constant(_Fields(source, bits, tuple(map(int, shape))).constant())
 
     def element(*i: Expr) -> Any:
         byte = T.cast(data[(*i[:-1], i[-1] // per_byte)], INT32)

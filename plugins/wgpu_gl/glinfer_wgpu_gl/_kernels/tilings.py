@@ -150,6 +150,10 @@ class Tilings:
         if not self._cache.write({_FILE: json.dumps(entries).encode()}):
             raise BackendError(f"cannot store the tuning in {self._cache.folder}: set GLINFER_CACHE_DIR")
 
+    @property
+    def tuned_choices(self) -> list[tuple[str, Any]]:
+        return sorted((problem, tiling) for problem, (tiling, _) in self._tuned.items())
+
     @functools.cached_property
     def _tuned(self) -> dict[str, Any]:
         """For each problem, a tiling's fields and its seconds, as they were when this session first looked."""

@@ -1,0 +1,81 @@
+"""What is worked out from a schedule before the driver is called: shaders, formats, shared buffers and barriers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from glinfer import ir
+from glinfer.backend import Schedule, Step
+from glinfer.errors import UnsupportedError
+from glinfer.ir import Tensor
+from glinfer_wgpu_gl._formats import choose_formats
+from glinfer_wgpu_gl._launches import build_launches
+from glinfer_wgpu_gl._linking import Module, link
+from glinfer_wgpu_gl._shader import Launch
+from glinfer_wgpu_gl._storage import Format
+
+if TYPE_CHECKING:
+    from glinfer_wgpu_gl._device import ComputeDevice
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """The lists but `groups` have an item for each step."""
+
+    launches: list[Launch]
+    modules: list[Module]
+    sources: list[str]
+    barriers: list[bool]
+    formats: dict[Tensor, Format]
+    #: The tensors that share each scratch buffer.
+    groups: list[list[Tensor]]
+
+
+def assemble(schedule: Schedule, device: "ComputeDevice") -> Assembly:
+    launches = build_launches(schedule.steps, device)
+    formats = choose_formats(schedule, launches, device.halves)
+    modules = [
+        link(launch, step.output, formats, lambda x: device.pieces(x, formats[x]), device.piece_bytes)
+        for step, launch in zip(schedule.steps, launches, strict=True)
+    ]
+    for step, module in zip(schedule.steps, modules, strict=True):
+        _check_limits(step, module, device)
+    groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
+    sources = list(map(device.driver.source, modules))
+    return Assembly(launches, modules, sources, _place_barriers(schedule.steps, launches, groups), formats, groups)
+
+
+def name_of(step: Step) -> str:
+    return ", ".join(step.origin[-3:]) or step.kernel.name
+
+
+def slots_of(groups: Sequence[Sequence[Tensor]]) -> dict[Tensor, int]:
+    return {tensor: slot for slot, group in enumerate(groups) for tensor in group}
+
+
+def _check_limits(step: Step, module: Module, device: "ComputeDevice") -> None:
+    if step.output.size >= 2**31:
+        raise UnsupportedError(f"{name_of(step)} has {ir.hint(step.output.size)} elements, and the limit is 2**31")
+    if len(module.bindings) > device.limits.bindings:
+        raise UnsupportedError(
+            f"{name_of(step)} needs {len(module.bindings)} bindings of {device.piece_bytes} bytes, "
+            f"and the device has {device.limits.bindings}"
+        )
+
+
+def _place_barriers(
+    steps: Sequence[Step], launches: Sequence[Launch], groups: Sequence[Sequence[Tensor]]
+) -> list[bool]:
+    """A step waits only if it touches memory that is being written, or writes what is being read."""
+    slots = slots_of(groups)
+    barriers: list[bool] = []
+    reading: set[int] = set()
+    writing: set[int] = set()
+    for step, launch in zip(steps, launches, strict=True):
+        reads, target = {slots[x] for x in launch.reads if x in slots}, slots[step.output]
+        barriers.append(bool(reads & writing) or target in reading or target in writing)
+        if barriers[-1]:
+            reading, writing = set(), set()
+        reading |= reads
+        writing.add(target)
+    return barriers
