@@ -169,6 +169,17 @@ def test_long_work_is_cut_into_submissions(compute_backend, monkeypatch):
     assert submissions[0] <= 1 and submissions[1] >= 6
 
 
+def test_commands_recorded_ahead_serve_only_a_run_of_the_same_kind(compute_backend):
+    model = make_model("y = Neg(x) y1 = Abs(x)", {"x": ("float32", ["n"])})
+    with glinfer.InferenceSession(model, compute_backend) as session:
+        for turn, (size, kept) in enumerate([(8, []), (9, []), (9, ["y"]), (9, []), (40, []), (9, []), (9, ["y1"])]):
+            for repeat in range(4):
+                x = noise(size, seed=4 * turn + repeat)
+                assert_close(map(np.asarray, session.run(None, {"x": x}, keep_on_device=kept)), [-x, abs(x)], 0)
+                if repeat == turn:  # closing a session frees the staging buffers of all
+                    glinfer.InferenceSession(NEGATE, compute_backend).close()
+
+
 LEAST = {"invocations": 256, "shared_bytes": 16384, "bindings": 8}
 
 

@@ -79,6 +79,8 @@ class Job:
     dispatches: Sequence[Dispatch] = ()
     copies: list[Copy] = field(default_factory=list)
     downloads: list[Transfer] = field(default_factory=list)
+    #: Shared by jobs that have the same dispatches, for the driver to keep what it has prepared for the next.
+    memo: dict[str, Any] = field(default_factory=dict)
 
 
 class CompileError(BackendError):
@@ -154,6 +156,12 @@ class Driver(ABC):
     @abstractmethod
     def write(self, buffer: Resource, data: Array) -> None:
         """Fill the start of a buffer with a contiguous array of whole words."""
+
+    def upload(self, data: Array) -> Resource:
+        """A new buffer that holds a contiguous array of whole words, and is only ever read."""
+        buffer = self.allocate(data.nbytes)
+        self.write(buffer, data)
+        return buffer
 
     @abstractmethod
     def bind(self, program: Resource, uniforms: Range, storage: Sequence[Range]) -> Any: ...

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class _Replay:
     dispatches: list[Dispatch]
     owners: list[tuple[int, int]]  # the step of each dispatch, and its block of uniforms
     output_shapes: list[tuple[int, ...]]
+    memo: dict[str, Any] = field(default_factory=dict)
 
 
 class ComputeExecutable(Executable):
@@ -87,6 +88,8 @@ class ComputeExecutable(Executable):
             elif buffer is not result.buffer:
                 job.copies.append(Copy(buffer.handle, result.buffer.handle, form.nbytes(math.prod(shape))))
         job.dispatches = self._rebound(replay, placed)
+        if job.dispatches is replay.dispatches and not job.copies:
+            job.memo = replay.memo
         self._driver.submit(job)
         return results
 
@@ -129,9 +132,10 @@ class ComputeExecutable(Executable):
         scratch = [formats[group[0]].nbytes(ir.hint(group[0].size)) for group in self._groups]
         wanted = [(constant, formats[x]) for x, constant in weights.items()]
         self._memory.check_room(scratch, wanted)
+        buffers = self._memory.weights(wanted)
 
         def upload() -> None:
-            self._weights = dict(zip(weights, self._memory.weights(wanted), strict=True))
+            self._weights = dict(zip(weights, buffers(), strict=True))
 
         try:
             return self._driver.programs(self._sources, self._modules, upload)
@@ -174,9 +178,9 @@ class ComputeExecutable(Executable):
         counts = iter(self._sizes_at(*symbols))
         with self._blaming_the_largest():
             self._memory.reserve([max(form.nbytes(next(counts)) for form, _ in group) for group in self._counts])
-        if old is None or old.generation != self._memory.generation:
-            self._bound.clear()
-        dispatches, owners = self._dispatches(symbols)
+            if old is None or old.generation != self._memory.generation:
+                self._bound.clear()
+            dispatches, owners = self._dispatches(symbols)
         sizes = iter(self._shapes_at(*symbols))
         shapes = [tuple(next(sizes) for _ in output.shape) for output in self._schedule.outputs]
         self._replay = _Replay(symbols, self._memory.generation, dispatches, owners, shapes)

@@ -2,7 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from glinfer_wgpu_gl._staging import threads
 from glinfer_wgpu_gl._storage import Format
 
 _SPARE_BUFFERS = 256
-_PACKED_AT_ONCE = 16
+_PACKED_AHEAD, _PACKED_AHEAD_BYTES = 128, 1 << 26
 
 
 class BufferTensor(DeviceTensor):
@@ -43,11 +45,7 @@ class Memory:
         self._closed = False
 
     def allocate(self, nbytes: int) -> Resource:
-        buffer = self._driver.allocate(nbytes)
-        self.held += nbytes
-        self.peak = max(self.peak, self.held)
-        weakref.finalize(buffer, self._freed, nbytes).atexit = False
-        return buffer
+        return self._counted(self._driver.allocate(nbytes))
 
     def check_room(self, sizes: Sequence[int], weights: Sequence[tuple[Constant, Format]] = ()) -> None:
         """Refuse scratch and weights that cannot fit, before any of it is allocated."""
@@ -60,17 +58,27 @@ class Memory:
         if total > self._limits.memory_bytes:
             raise BackendError(f"the model needs {total} bytes, and memory_bytes is {self._limits.memory_bytes}")
 
-    def weights(self, wanted: Sequence[tuple[Constant, Format]]) -> list[Resource]:
-        """The buffer of each constant. New ones are packed a few at a time, side by side, and uploaded."""
+    def weights(self, wanted: Sequence[tuple[Constant, Format]]) -> Callable[[], list[Resource]]:
+        """Start packing the constants that are new. The result uploads them, and gives the buffer of each one."""
         held = {(c.key, form): self._weights.get((c.key, form)) for c, form in wanted}
-        missing = list({(c.key, form): (c, form) for c, form in wanted if held[c.key, form] is None}.values())
-        for start in range(0, len(missing), _PACKED_AT_ONCE):
-            batch = missing[start : start + _PACKED_AT_ONCE]
-            for (constant, form), data in zip(batch, threads().map(_packed, batch), strict=True):
-                buffer = self.allocate(form.nbytes(max(math.prod(constant.shape), 1)))
-                self._driver.write(buffer, data)
-                held[constant.key, form] = self._weights[constant.key, form] = buffer
-        return [self._weights[constant.key, form] for constant, form in wanted]
+        waiting = deque({(c.key, form): (c, form) for c, form in wanted if held[c.key, form] is None}.values())
+        packing: deque[tuple[tuple[str, Format], int, Future[Array]]] = deque()
+
+        def pack_ahead() -> None:
+            while waiting and len(packing) < _PACKED_AHEAD and sum(n for _, n, _ in packing) < _PACKED_AHEAD_BYTES:
+                constant, form = waiting.popleft()
+                job = threads().submit(_packed, constant, form)
+                packing.append(((constant.key, form), form.nbytes(math.prod(constant.shape)), job))
+
+        def upload() -> list[Resource]:
+            while packing:
+                key, _, job = packing.popleft()
+                held[key] = self._weights[key] = self._counted(self._driver.upload(job.result()))
+                pack_ahead()
+            return [self._weights[constant.key, form] for constant, form in wanted]
+
+        pack_ahead()
+        return upload
 
     def reserve(self, sizes: Sequence[int]) -> None:
         """Make each scratch slot at least so large."""
@@ -106,10 +114,15 @@ class Memory:
             low, high = buffer.nbytes // 2, buffer.nbytes * 9 // 10
             self._spare = [b for b in self._spare[-_SPARE_BUFFERS:] if not low <= b.nbytes < high] + [buffer]
 
+    def _counted(self, buffer: Resource) -> Resource:
+        self.held += buffer.nbytes
+        self.peak = max(self.peak, self.held)
+        weakref.finalize(buffer, self._freed, buffer.nbytes).atexit = False
+        return buffer
+
     def _freed(self, nbytes: int) -> None:
         self.held -= nbytes
 
 
-def _packed(weight: tuple[Constant, Format]) -> Array:
-    constant, form = weight
+def _packed(constant: Constant, form: Format) -> Array:
     return form.pack(constant.read())

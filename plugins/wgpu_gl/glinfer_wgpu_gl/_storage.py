@@ -57,7 +57,8 @@ class Format:
             per_byte = 8 // self.bits
             data = np.pad(data & (2**self.bits - 1), (0, -data.size % per_byte))
             data = np.bitwise_or.reduce([data[n::per_byte] << (n * self.bits) for n in range(per_byte)])
-        return np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
+        spare = self.nbytes(max(array.size, 1)) - data.size
+        return np.pad(data, (0, spare)) if spare else data
 
     def element_type(self, in_quads: bool) -> tuple[str, int]:
         """The type of the buffer's array in a shader, and its bytes."""

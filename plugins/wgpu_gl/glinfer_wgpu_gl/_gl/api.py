@@ -47,7 +47,10 @@ _SIGNATURES = {
     "UseProgram": "vu", "IsShader": "bu", "GetShaderSource": "vuipp",
 }  # fmt: skip
 #: The calls that may wait. The others keep the interpreter's lock, since giving it up costs more than they do.
-_WAITING = ("ClientWaitSync", "GetProgramiv", "BufferSubData", "GetBufferSubData", "LinkProgram", "GetQueryObjectui64v")
+_WAITING = (
+    "BufferStorage", "BufferSubData", "ClientWaitSync", "GetBufferSubData", "GetProgramiv", "GetQueryObjectui64v",
+    "LinkProgram", "ProgramBinary",
+)  # fmt: skip
 
 
 class Api:

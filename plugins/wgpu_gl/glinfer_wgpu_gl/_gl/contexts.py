@@ -9,7 +9,7 @@ from glinfer.backend import Device, DeviceInfo, Worker, choose_device
 from glinfer.errors import BackendError
 from glinfer_wgpu_gl._cache import enable_nvidias_cache
 from glinfer_wgpu_gl._device import ComputeDevice
-from glinfer_wgpu_gl._driver import shared_driver
+from glinfer_wgpu_gl._driver import Driver, shared_driver
 from glinfer_wgpu_gl._gl.driver import GlDriver, describe
 from glinfer_wgpu_gl._gl.sharing import borrowed_driver
 
@@ -35,29 +35,43 @@ def _create(index: int) -> Any:
         store.default_context = default
 
 
-def _probe() -> list[DeviceInfo]:
-    enable_nvidias_cache()
-    found, failures = [], []
-    for index in range(_MAX_DEVICES if sys.platform == "linux" else 1):
+def _look_at(index: int) -> DeviceInfo:
+    context = _create(index)
+    try:
+        return describe(context, index)
+    finally:
+        context.release()
+
+
+def _driver_of(index: int) -> Driver:
+    return shared_driver(("gl", index), lambda worker: GlDriver(_create(index), index, worker))
+
+
+def _later_devices() -> list[DeviceInfo]:
+    found = []
+    for index in range(1, _MAX_DEVICES if sys.platform == "linux" else 1):
         try:
-            context = _create(index)
+            found.append(_look_at(index))
         except Exception as error:  # glcontext raises nothing narrower
-            failures.append(str(error))
             if "device index" in str(error) or "not loaded" in str(error) or isinstance(error, ImportError):
                 break
-        else:
-            found.append(describe(context, index))
-            context.release()
-    if not found:
-        raise BackendError(f"the backend gl cannot open: {failures[0]}. {_CURE}")
     return found
 
 
 @functools.cache
 def devices() -> list[DeviceInfo]:
+    enable_nvidias_cache()
     worker = Worker("glinfer probe")  # a new context would displace the one on the caller's thread
     try:
-        return worker.call(_probe)
+        later = worker.call(_later_devices)
+        try:
+            # With no other GPU, the first stays open: making its context twice is a tenth of a start.
+            alone = all(info.kind == "software" for info in later)
+            return [_driver_of(0).info if alone else worker.call(lambda: _look_at(0)), *later]
+        except Exception as error:
+            if not later:
+                raise BackendError(f"the backend gl cannot open: {error}. {_CURE}") from error
+            return later
     finally:
         worker.stop()
 
@@ -66,4 +80,4 @@ def open_device(options: Mapping[str, Any]) -> Device:
     if options.get("context") is not None:
         return ComputeDevice(borrowed_driver(options["context"]), options)
     index = choose_device(devices(), options.get("device")).index
-    return ComputeDevice(shared_driver(("gl", index), lambda worker: GlDriver(_create(index), index, worker)), options)
+    return ComputeDevice(_driver_of(index), options)

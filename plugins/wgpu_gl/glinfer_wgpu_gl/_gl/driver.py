@@ -90,17 +90,20 @@ class GlDriver(Driver):
             self.check("compiling")
         return programs
 
-    def allocate(self, nbytes: int, flags: int = api.DYNAMIC_STORAGE) -> Resource:
+    def allocate(self, nbytes: int, flags: int = api.DYNAMIC_STORAGE, address: int | None = None) -> Resource:
         gl, name = self.gl, ctypes.c_uint()
         gl.GenBuffers(1, ctypes.byref(name))
         buffer = Resource(self, "buffer", name.value, lambda _: gl.DeleteBuffers(1, ctypes.byref(name)), nbytes)
         gl.BindBuffer(api.COPY_WRITE_BUFFER, name.value)
         if self._is_modern:
-            gl.BufferStorage(api.COPY_WRITE_BUFFER, nbytes, None, flags)
+            gl.BufferStorage(api.COPY_WRITE_BUFFER, nbytes, address, flags)
         else:
-            gl.BufferData(api.COPY_WRITE_BUFFER, nbytes, None, api.STATIC_DRAW)
+            gl.BufferData(api.COPY_WRITE_BUFFER, nbytes, address, api.STATIC_DRAW)
         self.check(f"allocating {nbytes} bytes")
         return buffer
+
+    def upload(self, data: Array) -> Resource:
+        return self.allocate(data.nbytes, 0, data.ctypes.data)  # on NVIDIA, over twice as fast as writing afterwards
 
     def write(self, buffer: Resource, data: Array) -> None:
         self.gl.BindBuffer(api.COPY_WRITE_BUFFER, buffer.handle)

@@ -154,53 +154,67 @@ class WgpuDriver(Driver):
 
     def _submit(self, job: Job) -> None:
         self._probe()
+        upload = self._stage_uploads(job.uploads) if job.uploads else None
+        offsets = offsets_of(job.downloads)
+        download = self._staging_buffer(_DOWNLOAD, offsets[-1]) if job.downloads else None
+        staging = [buffer and buffer.serial for buffer in (upload, download)]
+        moved = staging, [[(t.buffer.serial, transfer_bytes(t)) for t in way] for way in (job.uploads, job.downloads)]
+        repeats, ahead = job.memo.get("moved") == moved, job.memo.pop("commands", None)
+        for commands in ahead if repeats and ahead else self._record(job, upload, download):
+            self.device.queue.submit([commands])
+        fault_in(job.downloads)
+        job.memo["moved"] = moved
+        if repeats:  # commands can be submitted only once, so the next run's are recorded while the device is busy
+            job.memo["commands"] = list(self._record(job, upload, download))
+        self._wait(download and download.handle, offsets[-1], upload and upload.handle)
+        if download is not None:
+            mapped = self._mapper.view(download.handle, offsets[-1])
+            for transfer, offset in zip(job.downloads, offsets, strict=False):
+                unstage(transfer, mapped[offset:])
+            self._mapper.unmap(download.handle)
+
+    def _record(self, job: Job, upload: Resource | None, download: Resource | None) -> Iterator[Any]:
+        """The commands of each submission."""
         encoder = self.device.create_command_encoder()
-        upload = self._stage_uploads(job.uploads, encoder) if job.uploads else None
-        starts = [
-            0,
-            *(n for n, dispatch in enumerate(job.dispatches) if dispatch.starts_submission),
-            len(job.dispatches),
-        ]
-        for start, end in itertools.pairwise(starts):
+        if upload is not None:
+            for transfer, offset in zip(job.uploads, offsets_of(job.uploads), strict=False):
+                encoder.copy_buffer_to_buffer(
+                    upload.handle, offset, transfer.buffer.handle, 0, transfer_bytes(transfer)
+                )
+        starts = (n for n, dispatch in enumerate(job.dispatches) if dispatch.starts_submission)
+        for start, end in itertools.pairwise([0, *starts, len(job.dispatches)]):
             if start:
-                self.device.queue.submit([encoder.finish()])
+                yield encoder.finish()
                 encoder = self.device.create_command_encoder()
             if end > start:
                 native.encode(encoder.begin_compute_pass(), job.dispatches[start:end])
         for copy in job.copies:
             encoder.copy_buffer_to_buffer(copy.source, 0, copy.target, 0, copy.nbytes)
-        offsets = offsets_of(job.downloads)
-        download = self._staging_buffer(_DOWNLOAD, offsets[-1]) if job.downloads else None
-        for transfer, offset in zip(job.downloads, offsets, strict=False):
-            encoder.copy_buffer_to_buffer(transfer.buffer.handle, 0, download, offset, transfer_bytes(transfer))
-        self.device.queue.submit([encoder.finish()])
-        fault_in(job.downloads)
-        self._wait(download, offsets[-1], upload)
         if download is not None:
-            mapped = self._mapper.view(download, offsets[-1])
-            for transfer, offset in zip(job.downloads, offsets, strict=False):
-                unstage(transfer, mapped[offset:])
-            self._mapper.unmap(download)
+            for transfer, offset in zip(job.downloads, offsets_of(job.downloads), strict=False):
+                encoder.copy_buffer_to_buffer(
+                    transfer.buffer.handle, 0, download.handle, offset, transfer_bytes(transfer)
+                )
+        yield encoder.finish()
 
-    def _stage_uploads(self, uploads: Sequence[Transfer], encoder: Any) -> Any:
+    def _stage_uploads(self, uploads: Sequence[Transfer]) -> Resource:
         offsets = offsets_of(uploads)
         staging = self._staging_buffer(_UPLOAD, offsets[-1])
-        mapped = self._mapper.view(staging, offsets[-1])
+        mapped = self._mapper.view(staging.handle, offsets[-1])
         for transfer, offset in zip(uploads, offsets, strict=False):
-            encoder.copy_buffer_to_buffer(
-                staging, offset, transfer.buffer.handle, 0, max(stage(transfer, mapped[offset:]))
-            )
-        self._mapper.unmap(staging)
+            for _ in stage(transfer, mapped[offset:]):
+                pass
+        self._mapper.unmap(staging.handle)
         return staging
 
-    def _staging_buffer(self, usage: int, nbytes: int) -> Any:
+    def _staging_buffer(self, usage: int, nbytes: int) -> Resource:
         if usage not in self._staging or self._staging[usage].nbytes < nbytes:
             self._staging[usage] = self.allocate(
                 min(max(nbytes // 64 * 80, 1 << 16), self.limits.buffer_bytes // 16 * 16), usage
             )
             if usage == _UPLOAD:
                 self._wait(None, 0, self._staging[usage].handle)
-        return self._staging[usage].handle
+        return self._staging[usage]
 
     def _wait(self, readable: Any, read_bytes: int, writable: Any) -> None:
         self.lost |= not self._mapper.wait(readable, read_bytes, writable)
