@@ -9,6 +9,7 @@ import pytest
 from helpers import assert_close, make_model, noise, onnxruntime_run
 
 import glinfer
+from glinfer import ir
 from glinfer import tensor as T
 from glinfer.backend import Kernel
 
@@ -189,3 +190,26 @@ def test_loads_that_count_down_from_a_constant(compute_backend, shape):
         "y = Slice(x, back, end, first, back)", {"x": noise(*shape)}, {"back": [-1], "end": [-9999], "first": [0]}
     )
     np.testing.assert_array_equal(run(compute_backend, model, [{"x": noise(*shape)}])[0][0], noise(*shape)[::-1])
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [("MatMul({}, {})", (4, 4)), ("Conv<pads=[1,1,1,1], group=4>({}, {})", (4, 1, 3, 3)), ("Mul({}, {})", (4,))],
+    ids=["product", "depthwise", "map"],
+)
+def test_equal_layers_whose_weights_become_literals_keep_their_own(compute_backend, layer, shape):
+    body = " ".join(f"y{n} = {layer.format(f'x{n}', f'w{n}')}" for n in range(3))
+    feeds = {f"x{n}": noise(2, 4, 60, 4, seed=n) for n in range(3)}
+    model = make_model(body, feeds, {f"w{n}": noise(*shape, seed=n) for n in range(3)})
+    assert_close(run(compute_backend, model, [feeds])[0], onnxruntime_run(model, feeds))
+
+
+def test_a_strangers_kernel_is_built_for_each_step(compute_backend):
+    from glinfer_wgpu_gl._kernels import maps
+
+    built = []
+    kernel = Kernel("own", ir.Map, ("gl", "wgpu"), lambda *a: built.append(a) or maps.build(*a), priority=9)
+    plugin = types.SimpleNamespace(glinfer_kernels=glinfer.hookimpl(lambda: [kernel]))
+    feeds = {"a": noise(5), "b": noise(5, seed=1)}
+    run(compute_backend, make_model("y = Neg(a) y1 = Neg(b)", feeds), [feeds], plugins=[plugin])
+    assert len(built) == 2  # it may print anything of its step, such as a weight's values

@@ -148,7 +148,7 @@ class Reduce(Primitive):
 class Tensor(Arithmetic):
     """A value in a plan. Operators broadcast as in NumPy, and `x[i, j]` is one element, an `Expr`."""
 
-    __slots__ = ("bounds", "depends", "dtype", "known", "origin", "pinned", "shape", "size", "source")
+    __slots__ = ("_literals", "bounds", "depends", "dtype", "known", "origin", "pinned", "shape", "size", "source")
 
     def __init__(self, shape: Iterable[Size], dtype: DType, source: Primitive) -> None:
         self.shape: Shape = tuple(n if isinstance(n, Sym) else n.__index__() for n in shape)
@@ -158,6 +158,7 @@ class Tensor(Arithmetic):
         self.origin: tuple[str, ...] = ()  # the nodes that it came from
         self.pinned = False  # whether it must lie in memory, row-major
         self.known: Array | None = None  # its planning-time values, once they were asked for
+        self._literals = 0  # how many times an element's value was taken in the place of a load
         self.bounds: tuple[Size, Size] | None = None
         if isinstance(source, Map):
             self.bounds = source.body.low, source.body.high
@@ -187,6 +188,7 @@ class Tensor(Arithmetic):
         if isinstance(self.source, Constant) and self.source.dtype.itemsize * self.size <= _SMALL_BYTES:
             position = [0 if n == 1 else fixed_value(i) for i, n in zip(indices, self.shape, strict=True)]
             if all(isinstance(i, int) and 0 <= i < n for i, n in zip(position, self.source.shape, strict=True)):
+                self._literals += 1
                 return ex.as_expr(self.source.read()[tuple(position)], self.dtype)
         return ex.load(self, indices)
 

@@ -15,12 +15,21 @@ def build_launches(steps: Sequence[Step], device: Device) -> list[Launch]:
     launches = []
     for step in steps:
         key, tensors = _structure(step)
-        if key not in built:
-            built[key] = step.build(device), tensors
-        launch, originals = built[key]
-        own = dict(zip(originals, tensors, strict=True))
-        launches.append(dataclasses.replace(launch, reads={own[x]: access for x, access in launch.reads.items()}))
+        if key in built:
+            launch, originals = built[key]
+            own = dict(zip(originals, tensors, strict=True))
+            launches.append(dataclasses.replace(launch, reads={own[x]: access for x, access in launch.reads.items()}))
+            continue
+        literals = sum(x._literals for x in tensors)
+        launches.append(step.build(device))
+        # Unrolling turns small weights into literals, and a stranger's kernel may print anything of its own step.
+        if sum(x._literals for x in tensors) == literals and _is_ours(step):
+            built[key] = launches[-1], tensors
     return launches
+
+
+def _is_ours(step: Step) -> bool:
+    return str(getattr(step.kernel.build, "__module__", "")).startswith(f"{__package__}.")
 
 
 def _structure(step: Step) -> tuple[Hashable, list[Tensor]]:
