@@ -49,7 +49,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Expr):
             return _expr, (value.op, value.dtype, value.args, value.value, value.low, value.high)
         if isinstance(value, Tensor):
-            source = value.source if value.depends == Depends.NOTHING else None
+            is_fixed = value.depends == Depends.NOTHING or isinstance(value.source, Constant)
+            source = value.source if is_fixed else None
             return _tensor, (value.shape, value.dtype, source, value.depends, value.origin)
         if isinstance(value, Step):
             return _step, (value.kernel.name, value.inputs, value.output, value.origin)
