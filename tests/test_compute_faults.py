@@ -180,6 +180,22 @@ def test_commands_recorded_ahead_serve_only_a_run_of_the_same_kind(compute_backe
                     glinfer.InferenceSession(NEGATE, compute_backend).close()
 
 
+def test_types_of_c_are_parsed_briefly_to_the_same_result():
+    import cffi
+
+    from glinfer_wgpu_gl._wgpu.parsing import parse_briefly
+
+    plain, brief = cffi.FFI(), cffi.FFI()
+    for ffi in (plain, brief):
+        ffi.cdef("typedef uint32_t Flag; typedef struct { Flag a; double b; } Pair; typedef char Unused;")
+    parse_briefly(brief)
+    for name in ("Pair *", "Flag[]", "uint8_t *", "void(*)(Flag, Pair *, size_t)"):
+        assert repr(brief.typeof(name)) == repr(plain.typeof(name))
+    assert "Unused" in str(plain._parser._parse("Flag x;")[0]) and "Unused" not in str(
+        brief._parser._parse("Flag x;")[0]
+    )
+
+
 LEAST = {"invocations": 256, "shared_bytes": 16384, "bindings": 8}
 
 

@@ -11,6 +11,7 @@ from glinfer.errors import BackendError
 from glinfer_wgpu_gl._cache import enable_nvidias_cache
 from glinfer_wgpu_gl._device import CALLERS_INDEX, ComputeDevice
 from glinfer_wgpu_gl._driver import Driver, shared_driver
+from glinfer_wgpu_gl._wgpu.parsing import parse_briefly
 
 _CURE = (
     "It needs Vulkan, Metal or Direct3D 12: install your GPU's driver, or Mesa "
@@ -26,7 +27,9 @@ def _enumerate() -> list[Any]:
         os.environ.setdefault("NODEVICE_SELECT", "1")
     try:
         import wgpu
+        from wgpu.backends.wgpu_native import ffi
 
+        parse_briefly(ffi)
         adapters = wgpu.gpu.enumerate_adapters_sync()
     except (ImportError, OSError, RuntimeError) as error:
         raise BackendError(f"the backend wgpu cannot open: {error}. {_CURE}") from error

@@ -1,5 +1,6 @@
 """The few calls for which wgpu-py's own wrappers are too slow, or have no option. They tie us to its version."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from glinfer_wgpu_gl._driver import Dispatch
 
 _native: Any = _api
 _lib, _checked, _ffi = _native.lib, _native.libf, _native.ffi
+#: A thread that sleeps on a discrete GPU wakes up to 0.3 ms late, which shows only in a short run.
+_SPIN_SECONDS = 0.005
 
 
 def trusted_module(device: Any, source: str) -> Any:
@@ -45,6 +48,7 @@ class Mapper:
 
     def __init__(self, device: Any) -> None:
         self._device = device
+        self._spin_seconds = _SPIN_SECONDS if device.adapter.info["adapter_type"] == "DiscreteGPU" else 0
         outcomes: list[int] = []  # wgpu keeps the callback alive, so that must not refer to the device
         self._outcomes = outcomes
         self._empty_layout = _ffi.new("WGPUBindGroupLayoutDescriptor *")
@@ -71,6 +75,9 @@ class Mapper:
         requests += [(writable, _lib.WGPUMapMode_Write, writable.size)] if writable else []
         for buffer, mode, nbytes in requests:
             _checked.wgpuBufferMapAsync(buffer._internal, mode, 0, nbytes, self._info)
+        deadline = time.perf_counter() + self._spin_seconds
+        while time.perf_counter() < deadline and not _checked.wgpuDevicePoll(self._device._internal, False, _ffi.NULL):
+            pass
         _checked.wgpuDevicePoll(self._device._internal, True, _ffi.NULL)
         while len(self._outcomes) < len(requests):
             _checked.wgpuDevicePoll(self._device._internal, True, _ffi.NULL)
