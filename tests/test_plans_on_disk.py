@@ -87,6 +87,12 @@ def test_plans_with_symbols_are_kept_and_serve_other_sizes(compute_backend):
     assert_close([y for (y,) in later.results], [noise(n, 64) @ W for n in (40, 27, 100, 9)])
 
 
+def test_a_constant_that_was_folded_from_symbols_is_kept(compute_backend):
+    body = "n = Shape(x) wide = Cast<to=11>(n) root = Sqrt(wide) narrow = Cast<to=1>(root) y = Mul(x, narrow)"
+    model = make_model(body, {"x": ("float32", ["n"])})
+    assert_planned_once(model, {"x": noise(5)}, {"x": noise(9)}, backend=compute_backend, host_fallback=False)
+
+
 def test_a_first_run_never_takes_a_plan_for_other_sizes(compute_backend):
     start(PRODUCT, {"x": X}, {"x": noise(21, 64)}, backend=compute_backend)
     assert start(PRODUCT, {"x": noise(21, 64)}, backend=compute_backend).planned == 1

@@ -15,7 +15,7 @@ from helpers import assert_close, noise, onnxruntime_run
 import glinfer
 
 CHOSEN = os.environ.get("GLINFER_TEST_SEEDS")
-SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else range(2)
+SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else range(3)
 LIMITS = [{"cores": 132}, {"cores": 3, "shared_bytes": 16384, "bindings": 8}, {"cores": 132, "groups": 7}, {}]
 
 
@@ -68,6 +68,29 @@ def image_network(net):
     return net.model(x, inputs), feeds
 
 
+def branching_network(net):
+    """Each layer reads any earlier ones, so that joins nest, overlap and share their parts."""
+    pick, values = net.pick, [("x", 8)]
+    for _ in range(12):
+        (x, width), after = pick(values[-4:]), pick([4, 8, 12])
+        match pick(["join", "join", "convolve", "convolve", "norm first", "pool", "residual"]):
+            case "join":
+                parts = [pick(values[-5:]) for _ in range(pick([1, 1, 2, 4]))] + [(net.conv(x, width, after), after)]
+                values.append((net("Concat<axis=1>", *(part for part, _ in parts)), sum(n for _, n in parts)))
+            case "convolve":
+                values.append((net.activate(net.conv(x, width, after, pick([1, 3]))), after))
+            case "norm first":
+                normed = net("BatchNormalization", x, *(net.weights(width, role=role) for role in "gbmv"))
+                values.append((net.conv(net("Relu", normed), width, after), after))
+            case "pool":
+                values.append((net("MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>", x), width))
+            case "residual":
+                values.append((net("Add", net.conv(*pick(values), width), x), width))
+    output = net("Sum", *(net.conv(x, width, 4) for x, width in values[-5:]))
+    feeds = [{"x": noise(n, 8, side, 6)} for n, side in ((2, 7), (3, 7), (4, 10))]
+    return net.model(output, {"x": ("float32", ["n", 8, "h", 6])}), feeds
+
+
 def text_network(net):
     width, first = 12 * net.pick([2, 3, 4, 8]), net.pick([5, 19, 40])
     mask = net.pick([None, net("Unsqueeze", "mask", [1, 2])])
@@ -81,7 +104,7 @@ def text_network(net):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_network(compute_backend, seed):
     net = RandomNet(f"{seed} {compute_backend}")
-    model, all_feeds = (text_network if seed % 4 == 1 else image_network)(net)
+    model, all_feeds = (image_network, text_network, branching_network)[seed % 3](net)
     with glinfer.InferenceSession(model, compute_backend, host_fallback=False, limits=net.pick(LIMITS)) as session:
         for feeds in all_feeds:
             assert_close(session.run(None, feeds), onnxruntime_run(model, feeds), 1e-4)

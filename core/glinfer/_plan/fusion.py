@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from glinfer.backend import Device
-from glinfer.ir import Depends, Expr, Map, Reduce, Tensor, hint, loads, post_order, product, substitute, variables
+from glinfer.ir import (
+    Depends,
+    Expr,
+    Input,
+    Map,
+    Reduce,
+    Tensor,
+    hint,
+    loads,
+    post_order,
+    product,
+    same_size,
+    substitute,
+    variables,
+)
 
 #: The most expression nodes in one step, which bounds a shader's size and the time to plan it.
 _MAX_NODES = 400
@@ -49,6 +64,7 @@ def fuse(computed: Sequence[Tensor], outputs: Iterable[Tensor], device: Device) 
     """Go from the outputs back, so that all of a tensor's readers are placed before it is."""
     fusion, kept = Fusion(), set(outputs)
     accesses: dict[Tensor, dict[_Access, None]] = {}
+    uses = Counter([*kept, *(x for tensor in computed for x in tensor.source.operands)])
 
     def record(tensor: Tensor, access: _Access) -> None:
         accesses.setdefault(tensor, {})[access] = None
@@ -66,7 +82,7 @@ def fuse(computed: Sequence[Tensor], outputs: Iterable[Tensor], device: Device) 
         source, readers = tensor.source, list(accesses.pop(tensor, ()))
         free = tensor not in kept and not tensor.pinned
         cost = _cost(source.body) if isinstance(source, Map | Reduce) else 0
-        if isinstance(source, Map) and free and _is_worth_inlining(tensor, cost, readers):
+        if isinstance(source, Map) and free and _is_worth_inlining(tensor, cost, readers, uses):
             groups = {access.group: cost * len(readers) for access in readers}
             if all(fits(tensor, group, nodes) for group, nodes in groups.items()):
                 fusion.inlined.add(tensor)
@@ -110,7 +126,7 @@ def _is_padding(node: Expr) -> bool:
     return node.op == "where" and node.args[2].op == "const" and node.args[1].op == "load" and not loads(node.args[0])
 
 
-def _is_worth_inlining(tensor: Tensor, cost: int, readers: list[_Access]) -> bool:
+def _is_worth_inlining(tensor: Tensor, cost: int, readers: list[_Access], uses: Counter[Tensor]) -> bool:
     if len(readers) > _MAX_REPEATS and tensor.source.operands:
         return False
     if any(
@@ -123,10 +139,22 @@ def _is_worth_inlining(tensor: Tensor, cost: int, readers: list[_Access]) -> boo
         return True
     if len(readers) != 1 or not readers[0].count:
         return False
-    # Repeating a little arithmetic under a broadcast is cheaper than another launch.
-    return readers[0].count <= hint(tensor.size) or (
-        cost <= 2 and len(tensor.source.operands) == 1 and _is_small(tensor)
-    )
+    if readers[0].count <= hint(tensor.size):
+        return True
+    # Repeating a little arithmetic under a broadcast is cheaper than another launch, but an epilogue needs none.
+    return cost <= 2 and len(tensor.source.operands) == 1 and _is_small(tensor) and not _follows_a_kernel(tensor, uses)
+
+
+def _follows_a_kernel(tensor: Tensor, uses: Counter[Tensor]) -> bool:
+    """Whether a few maps lead from a kernel's result to this tensor, and to nothing else."""
+    for _ in range(_CHEAP):
+        data = [x for x in tensor.source.operands if x.depends == Depends.DATA]
+        if len(data) != 1 or uses[data[0]] > 1 or data[0].pinned or not same_size(data[0].size, tensor.size):
+            return False
+        (tensor,) = data
+        if not isinstance(tensor.source, Map):
+            return not isinstance(tensor.source, Input)
+    return False
 
 
 def _is_small(tensor: Tensor) -> bool:

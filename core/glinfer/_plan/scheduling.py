@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from glinfer import tensor as T
 from glinfer._plan.fusion import fuse
+from glinfer._plan.in_place import join_in_place
+from glinfer._plan.prologues import absorb_maps
 from glinfer._plan.selection import select_kernels
 from glinfer._plan.steps import build_schedule
 from glinfer._registry import Registry
@@ -19,4 +21,5 @@ def make_schedule(outputs: Sequence[Tensor], guards: Guards, registry: Registry,
     for graph_pass in registry.passes:
         graph_pass.run(copies)
     kernels = select_kernels(copies, registry.kernels(device.info.backend), device)
-    return build_schedule(kernels, fuse(list(kernels), copies, device), copies, guards)
+    schedule = build_schedule(kernels, fuse(list(kernels), copies, device), copies, guards)
+    return join_in_place(absorb_maps(schedule, device), device)

@@ -144,6 +144,10 @@ class Device(ABC):
         """The bytes of device memory that the session holds now, and the most that it has held."""
         return 0, 0
 
+    def _takes_inlays(self, whole: Tensor) -> bool:
+        """For glinfer's own devices: whether steps can write and read parts of a tensor in its memory."""
+        return False
+
     def _plans_on_disk(self) -> _Files | None:
         """For glinfer's own devices: where to keep plans, apart from those made under any other setting.
 

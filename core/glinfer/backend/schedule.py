@@ -79,6 +79,16 @@ class Output:
 
 
 @dataclass(frozen=True, eq=False)
+class Inlay:
+    """Where a tensor lies within another: its element `i` is at `i // run * pitch + offset + i % run`."""
+
+    whole: Tensor
+    run: int
+    pitch: int
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
 class Schedule:
     """Steps in the order in which they run. Each tensor is an input, a constant, or the output of one step."""
 
@@ -86,6 +96,11 @@ class Schedule:
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
     guards: Guards
+    #: Tensors that have no memory of their own. No step writes a whole, but only its parts.
+    _inlays: Mapping[Tensor, Inlay] = field(default_factory=dict, kw_only=True)
+
+    def _home_of(self, tensor: Tensor) -> Tensor:
+        return self._inlays[tensor].whole if tensor in self._inlays else tensor
 
     @functools.cached_property
     def constants(self) -> tuple[Tensor, ...]:
@@ -101,8 +116,9 @@ class Schedule:
         """The first and the last step at which each input or step output holds its data."""
         spans = dict.fromkeys(self.inputs, (-1, -1))
         for position, step in enumerate(self.steps):
-            spans.update({x: (spans[x][0], position) for x in step.inputs if x in spans})
-            spans[step.output] = position, position
+            spans.setdefault(self._home_of(step.output), (position, position))
+            used = map(self._home_of, (*step.inputs, step.output))
+            spans.update({x: (spans[x][0], position) for x in used if x in spans})
         spans.update({o.tensor: (spans[o.tensor][0], len(self.steps)) for o in self.outputs if o.tensor in spans})
         return spans
 

@@ -72,6 +72,10 @@ class Primitive:
         """For a kernel set's own primitive: the arithmetic for each element of its result, as a profile shows it."""
         return 0
 
+    def _rereads_little(self, operand: Tensor) -> bool:
+        """Whether repeating some arithmetic at each read of an operand costs less than a launch to store it."""
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class Input(Primitive):

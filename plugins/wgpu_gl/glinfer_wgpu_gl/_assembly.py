@@ -35,14 +35,14 @@ def assemble(schedule: Schedule, device: "ComputeDevice") -> Assembly:
     launches = build_launches(schedule.steps, device)
     formats = choose_formats(schedule, launches, device.halves)
     modules = [
-        link(launch, step.output, formats, lambda x: device.pieces(x, formats[x]), device.piece_bytes)
+        link(launch, step.output, schedule, formats, device)
         for step, launch in zip(schedule.steps, launches, strict=True)
     ]
     for step, module in zip(schedule.steps, modules, strict=True):
         _check_limits(step, module, device)
     groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
     sources = list(map(device.driver.source, modules))
-    return Assembly(launches, modules, sources, _place_barriers(schedule.steps, launches, groups), formats, groups)
+    return Assembly(launches, modules, sources, _place_barriers(modules, groups), formats, groups)
 
 
 def name_of(step: Step) -> str:
@@ -63,16 +63,15 @@ def _check_limits(step: Step, module: Module, device: "ComputeDevice") -> None:
         )
 
 
-def _place_barriers(
-    steps: Sequence[Step], launches: Sequence[Launch], groups: Sequence[Sequence[Tensor]]
-) -> list[bool]:
+def _place_barriers(modules: Sequence[Module], groups: Sequence[Sequence[Tensor]]) -> list[bool]:
     """A step waits only if it touches memory that is being written, or writes what is being read."""
     slots = slots_of(groups)
     barriers: list[bool] = []
     reading: set[int] = set()
     writing: set[int] = set()
-    for step, launch in zip(steps, launches, strict=True):
-        reads, target = {slots[x] for x in launch.reads if x in slots}, slots[step.output]
+    for module in modules:
+        reads = {slots[b.tensor] for b in module.bindings if b.tensor in slots and not b.writable}
+        target = next(slots[b.tensor] for b in module.bindings if b.writable)
         barriers.append(bool(reads & writing) or target in reading or target in writing)
         if barriers[-1]:
             reading, writing = set(), set()

@@ -73,6 +73,9 @@ class ComputeDevice(Device):
     def tune(self, rank: int) -> None:
         self.tilings.trial = rank
 
+    def _takes_inlays(self, whole: Tensor) -> bool:
+        return self.pieces(whole, Format.wide(whole.dtype)) == 1
+
     def _plans_on_disk(self) -> DiskCache | None:
         if self.tilings.trial is not None:
             return None

@@ -50,7 +50,7 @@ class ComputeExecutable(Executable):
         self._formats = formats = assembly.formats
         self._groups, self._slots, self._barriers = assembly.groups, slots_of(assembly.groups), assembly.barriers
         self._piece_bytes = device.piece_bytes
-        self._written = {step.output for step in schedule.steps}
+        self._written = {schedule._home_of(step.output) for step in schedule.steps}
         edge = {*schedule.inputs, *(output.tensor for output in schedule.outputs)}
         self._at_the_edge = [[b.tensor for b in module.bindings if b.tensor in edge] for module in self._modules]
         self._weights: dict[Tensor, Resource] = {}
@@ -59,7 +59,11 @@ class ComputeExecutable(Executable):
         evaluator = schedule.guards.evaluator
         self._counts = [[(formats[x], x.size) for x in _largest(group, formats)] for group in self._groups]
         self._sizes_at = evaluator(size for group in self._counts for _, size in group)
-        self._launches_at = evaluator(n for one in self.launches for n in (one.groups, one.flops, *one.symbols))
+        self._launches_at = evaluator(
+            n
+            for one, module in zip(self.launches, self._modules, strict=True)
+            for n in (one.groups, one.flops, *module.uniforms)
+        )
         self._shapes_at = evaluator(size for output in schedule.outputs for size in output.shape)
         self._uniform_bytes = (
             -(-16 * max((m.uniform_vectors for m in self._modules), default=1) // ALIGNMENT) * ALIGNMENT
@@ -192,8 +196,8 @@ class ComputeExecutable(Executable):
         blocks: dict[tuple[int, ...], int] = {}
         cuts: list[tuple[int, int, int, bool, bool]] = []
         position = pending = 0
-        for owner, launch in enumerate(self.launches):
-            end = position + 2 + len(launch.symbols)
+        for owner, module in enumerate(self._modules):
+            end = position + 2 + len(module.uniforms)
             groups, flops, values = numbers[position], numbers[position + 1], numbers[position + 2 : end]
             position = end
             span = min(-(-groups // (flops // budget + 1)), most * most)

@@ -28,8 +28,10 @@ def choose_formats(schedule: Schedule, launches: Sequence[Launch], halves: bool)
         halved = halves and step.output.dtype == dtypes.FLOAT32 and writes_only_quads(launch.writes)
         # What comes from sizes and constants alone is masks and positions, which need their whole range.
         from_data = any(not isinstance(x.source, Constant) and dtypes.is_float(x.dtype) for x in launch.reads)
-        formats[step.output] = HALF if halved and from_data else Format.wide(step.output.dtype)
-    return formats | {output.tensor: Format.wide(output.tensor.dtype) for output in schedule.outputs}
+        home = schedule._home_of(step.output)
+        formats[home] = formats.get(home, HALF) if halved and from_data else Format.wide(home.dtype)
+    formats |= {output.tensor: Format.wide(output.tensor.dtype) for output in schedule.outputs}
+    return formats | {part: formats[inlay.whole] for part, inlay in schedule._inlays.items()}
 
 
 def _fits_in_halves(constant: Constant) -> bool:

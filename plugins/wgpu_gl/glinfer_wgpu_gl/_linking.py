@@ -1,11 +1,16 @@
 """Completes a launch's code with the functions that reach its buffers, once their formats are known."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from glinfer.ir import Tensor
-from glinfer_wgpu_gl._shader import Access, Launch
+from glinfer.backend import Schedule
+from glinfer.ir import Size, Tensor
+from glinfer_wgpu_gl._shader import Access, Launch, uniform
 from glinfer_wgpu_gl._storage import Format, scalar_type, vector_type
+
+if TYPE_CHECKING:
+    from glinfer_wgpu_gl._device import ComputeDevice
 
 
 @dataclass(frozen=True)
@@ -27,19 +32,32 @@ class Module:
     threads: int
     bindings: tuple[Binding, ...]
     shared: Mapping[str, tuple[str, int]]
-    uniform_vectors: int
+    uniforms: tuple[Size, ...]
+
+    @property
+    def uniform_vectors(self) -> int:
+        return (len(self.uniforms) + 5) // 4
 
 
 def link(
-    launch: Launch, output: Tensor, formats: Mapping[Tensor, Format], pieces: Callable[[Tensor], int], piece_bytes: int
+    launch: Launch, output: Tensor, schedule: Schedule, formats: Mapping[Tensor, Format], device: "ComputeDevice"
 ) -> Module:
     bindings: list[Binding] = []
     functions: list[str] = []
+    uniforms: list[Size] = list(launch.symbols)
 
     def bind(tensor: Tensor, name: str, in_quads: bool, use: str) -> list[str]:
         """Statements that apply `use` to the array element `i`, in whichever piece it lies."""
         element, size = formats[tensor].element_type(in_quads)
-        count, span = pieces(tensor), piece_bytes // size
+        if inlay := schedule._inlays.get(tensor):
+            run, pitch, offset = (
+                n * formats[tensor].bits // (8 * size) for n in (inlay.run, inlay.pitch, inlay.offset)
+            )
+            bindings.append(Binding(name, element, tensor is output, inlay.whole, 0))
+            uniforms.append(offset)  # not a literal, so that equal layers share a program
+            skipped = f"int(uint(i) / {run}u) * {pitch - run}"
+            return [use.format(f"{name}[i + {skipped} + {uniform(len(uniforms) - 1)}]")]
+        count, span = device.pieces(tensor, formats[tensor]), device.piece_bytes // size
         names = [name] if count == 1 else [f"{name}_piece{n}" for n in range(count)]
         bindings.extend(Binding(piece, element, tensor is output, tensor, n) for n, piece in enumerate(names))
         if count == 1:
@@ -72,8 +90,7 @@ def link(
         )
         if launch.writes.in_quads:
             define(quad_header, [f"result_put(4 * i + {lane}, value[{lane}]);" for lane in range(4)])
-    vectors = (len(launch.symbols) + 5) // 4
-    return Module("".join(functions) + launch.code, launch.threads, tuple(bindings), launch.shared, vectors)
+    return Module("".join(functions) + launch.code, launch.threads, tuple(bindings), launch.shared, tuple(uniforms))
 
 
 def writes_only_quads(access: Access) -> bool:

@@ -115,8 +115,7 @@ class Shader(Printer):
                 yield
 
     def symbol(self, size: Sym) -> str:
-        position = 2 + self._symbols.setdefault(size.key, (len(self._symbols), size))[0]
-        return f"uniforms.sizes[{position // 4}].{LANES[position % 4]}"
+        return uniform(self._symbols.setdefault(size.key, (len(self._symbols), size))[0])
 
     def load(self, node: Expr) -> str:
         tensor = node.value
@@ -143,6 +142,11 @@ class Shader(Printer):
     def _storable(self, value: Expr) -> str:
         name = self.value(value)
         return f"{scalar_type(value.dtype)}({name})" if value.dtype == dtypes.BOOL else name
+
+
+def uniform(number: int) -> str:
+    """Code for one of a shader's own uniforms, which follow the two that all have."""
+    return f"uniforms.sizes[{(number + 2) // 4}].{LANES[(number + 2) % 4]}"
 
 
 def lanes_of(vector: str, dtype: dtypes.DType) -> list[Expr]:

@@ -76,6 +76,9 @@ class Tiled(Primitive):
     def flops_each(self) -> Size:
         return 2 * self.a.shape[-1]
 
+    def _rereads_little(self, operand: Tensor) -> bool:
+        return operand is self.a
+
 
 SHAPES = (
     Tiling(64, 128, 16, 8, 8),
