@@ -1,5 +1,7 @@
 import dataclasses
+import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,7 +11,8 @@ from helpers import make_model, noise
 import glinfer
 from glinfer import diagnostics
 from glinfer import tensor as T
-from glinfer.backend import Kernel
+from glinfer.backend import DeviceInfo, Kernel
+from glinfer.diagnostics import _trial
 
 LAYER = "w2 = Add(w, w) product = MatMul(x, w2) shifted = Add(product, b) y = Relu(shifted)"
 
@@ -141,3 +144,17 @@ def test_check_is_not_fooled_by_infinities_or_zeros(wrong, error):
 def test_check_reads_external_weights(tmp_path):
     onnx.save(layer(), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
     assert diagnostics.check(tmp_path / "model.onnx", shapes={"x": (2, 16)}, backend="numpy").passed
+
+
+@pytest.mark.parametrize("measure", [diagnostics.bench, diagnostics.profile])
+def test_only_a_discrete_gpu_is_warmed_up(measure):
+    counts = {}
+    for kind in ("integrated", "discrete"):
+        with (
+            mock.patch.object(glinfer.InferenceSession, "device", DeviceInfo("numpy", 0, "a card", kind)),
+            mock.patch.object(_trial, "time", perf_counter=itertools.count(step=0.1).__next__),
+            mock.patch.object(_trial.Trial, "run", autospec=True, side_effect=_trial.Trial.run) as run,
+        ):
+            measure(layer(), backend="numpy", runs=2)
+        counts[kind] = run.call_count
+    assert counts["integrated"] == 3 and counts["discrete"] > 10

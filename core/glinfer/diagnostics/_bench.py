@@ -8,7 +8,7 @@ import numpy as np
 
 from glinfer._frontend.files import ModelSource
 from glinfer.backend import DeviceInfo
-from glinfer.diagnostics._trial import Inputs, Shapes, open_trial
+from glinfer.diagnostics._trial import Inputs, Shapes, Trial, open_trial
 from glinfer.errors import InputError
 
 
@@ -34,16 +34,20 @@ def bench(
     """Time loading, the first run, and `runs` more."""
     if runs < 1:
         raise InputError(f"runs must be at least 1, not {runs}")
-    marks = [time.perf_counter()]
+    start = time.perf_counter()
     with open_trial(model, inputs, shapes, options) as trial:
-        marks.append(time.perf_counter())
-        for _ in range(1 + runs):
-            trial.run()
-            marks.append(time.perf_counter())
-        load, first_run, *warm = np.diff(marks).tolist()
+        load, first_run = time.perf_counter() - start, _seconds_of_a_run(trial)
+        trial.warm_up()
+        warm = [_seconds_of_a_run(trial) for _ in range(runs)]
         fastest, median, p90 = np.percentile(warm, [0, 50, 90]).tolist()
         device = trial.session._context.device
         _, peak = device.call(device.memory)
         return Benchmark(
             device.info, trial.shapes, load, first_run, runs, fastest, median, p90, peak, trial.session.host_nodes
         )
+
+
+def _seconds_of_a_run(trial: Trial) -> float:
+    start = time.perf_counter()
+    trial.run()
+    return time.perf_counter() - start

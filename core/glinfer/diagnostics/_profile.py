@@ -87,6 +87,7 @@ def profile_of(trial: Trial, runs: int) -> Profile:
             tally.bytes += moved
 
     trial.run()
+    trial.warm_up()
     trial.session._context.watcher = watch
     for _ in range(runs):
         tallies.append({})

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]] | None
 
 _log = logging.getLogger("glinfer")
 _CHANNELS, _PICTURE_SIDE = (1, 3, 4), 224
+_WARMING_SECONDS = 1.2
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,12 @@ class Trial:
 
     def run(self) -> list[Any]:
         return self.session.run(None, self.feeds)
+
+    def warm_up(self) -> None:
+        """Keep a discrete GPU busy until its clocks have risen. At rest they fall to as little as a fifth."""
+        deadline = time.perf_counter() + _WARMING_SECONDS * (self.session.device.kind == "discrete")
+        while time.perf_counter() < deadline:
+            self.run()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
