@@ -54,10 +54,11 @@ def time_cases(engine: str, cases: list[networks.Case], folder: Path, jobs: int,
 
 
 def two_starts(engine: str, folder: Path) -> list[dict]:
-    """The very first start, with empty caches, and the next."""
+    """The very first start, with empty caches, and the median of the next three."""
     variables = ("XDG_CACHE_HOME", "GLINFER_CACHE_DIR")
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, dict.fromkeys(variables, empty)):
-        return [isolated(measurements.first_result, engine, folder) for _ in range(2)]
+        first, *later = (isolated(measurements.first_result, engine, folder) for _ in range(4))
+    return [first, sorted(later, key=lambda start: start.get("seconds", 0))[1]]
 
 
 def export_missing(names: set[str], folder: Path) -> None:
