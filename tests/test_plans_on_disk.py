@@ -18,7 +18,7 @@ from helpers import assert_close, make_model, noise, onnxruntime_run
 import glinfer
 from glinfer import diagnostics
 from glinfer import tensor as T
-from glinfer._executor import archive, pickling, runner
+from glinfer._executor import archive, pickling, stages
 from glinfer.hooks import Pass
 from glinfer.ir import Guards
 
@@ -34,14 +34,14 @@ PRODUCT = make_model("t = Transpose(w) y = Gemm<transB=1>(x, t)", OPEN_ROWS, {"w
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GLINFER_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(runner, "FEWEST_NODES", 1)
+    monkeypatch.setattr(stages, "_FEWEST_ARCHIVED", 1)
     return tmp_path / "cache" / "plans"
 
 
 def start(model, *runs, outputs=None, **options):
     """The results of a new session's runs, and how many stages it had to plan."""
     with (
-        mock.patch.object(runner.Runner, "_draft", autospec=True, side_effect=runner.Runner._draft) as drafts,
+        mock.patch.object(stages.Stages, "_draft", autospec=True, side_effect=stages.Stages._draft) as drafts,
         glinfer.InferenceSession(model, **options) as session,
     ):
         results = [session.run(outputs, feeds) for feeds in runs]
@@ -119,7 +119,7 @@ def test_a_value_that_decided_the_plan_is_checked(compute_backend, name):
 def test_indices_are_still_checked(compute_backend):
     model = make_model("j = Neg(i) y = Gather(w, j)", {"i": np.int64([-1, -2])}, {"w": W})
     start(model, {"i": np.int64([-1, -2])}, backend=compute_backend)
-    with mock.patch.object(runner.Runner, "_draft"), pytest.raises(glinfer.GlinferError, match=r"Gather 'y'.*64"):
+    with mock.patch.object(stages.Stages, "_draft"), pytest.raises(glinfer.GlinferError, match=r"Gather 'y'.*64"):
         glinfer.InferenceSession(model, compute_backend).run(None, {"i": np.int64([-1, -64])})
 
 

@@ -24,8 +24,6 @@ from glinfer.backend import Device
 from glinfer.ir import Constant
 
 _log = logging.getLogger("glinfer")
-#: Fewer nodes are planned in about the time that it takes to look for their plan.
-FEWEST_NODES = 16
 #: With more weights than this for each node, hashing them takes longer than planning.
 _MAX_BYTES_PER_NODE = 1 << 24
 _HASHED_AT_ONCE = 1 << 22

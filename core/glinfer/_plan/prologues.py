@@ -19,24 +19,20 @@ def absorb_maps(schedule: Schedule, device: Device) -> Schedule:
     readers.update(output.tensor for output in schedule.outputs)
     steps: dict[Tensor, Step] = {}
     for step in schedule.steps:
-        merged = step
-        for operand, view in step.operands.items():
-            read = [load.value for load in ir.loads(view.body)]
-            if (
-                len(read) == 1
-                and readers[read[0]] == 1
-                and read[0] in steps
-                and step.primitive._rereads_little(operand)
-            ):
-                candidate = _with_map(merged, operand, steps[read[0]])
-                if (
-                    candidate
-                    and sum(map(device.inputs_taken, (*candidate.inputs, step.output))) <= device.max_step_inputs + 1
-                ):
-                    merged = candidate
-                    del steps[read[0]]
-        steps[step.output] = merged
+        steps[step.output] = step
+        for operand in filter(step.primitive._rereads_little, step.operands):
+            stored, *others = [load.value for load in ir.loads(step.operands[operand].body)] or [None]
+            if others or readers[stored] != 1 or stored not in steps:
+                continue
+            merged = _with_map(steps[step.output], operand, steps[stored])
+            if merged is not None and _can_bind(merged, device):
+                steps[step.output] = merged
+                del steps[stored]
     return replace(schedule, steps=tuple(steps.values()))
+
+
+def _can_bind(step: Step, device: Device) -> bool:
+    return sum(map(device.inputs_taken, (*step.inputs, step.output))) <= device.max_step_inputs + 1
 
 
 def _with_map(step: Step, operand: Tensor, before: Step) -> Step | None:
