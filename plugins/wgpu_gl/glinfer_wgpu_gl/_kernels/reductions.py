@@ -139,9 +139,11 @@ def _lay_out(step: Step, device: ComputeDevice) -> _Layout:
     elif not along_terms and ir.known_factor(terms) % 4 == 0 and budget >= 4 * lanes:
         unrolled = 4  # more loads in flight
     turns = ir.hint(terms) // unrolled
-    team = min(power_of_two(wanted * lanes // results), power_of_two(turns), _THREADS if along_terms else _THREADS // 4)
+    filling = wanted * lanes // results
     if along_terms:
-        team = max(team, min(power_of_two(turns), 32))
+        team = min(max(power_of_two(filling), 32), power_of_two(turns), _THREADS)
+    else:  # rounded to the nearest, since smaller teams read longer runs of neighbouring results
+        team = min(power_of_two(2 * filling // 3), power_of_two(turns), _THREADS // 4)
     if turns < 8:
         team = 1
     # `is_long` keeps the terms within 32 times the limit.
