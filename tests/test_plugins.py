@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from helpers import make_model, noise
 
 import glinfer
-from glinfer import _registry
+from glinfer import _registry, ir
 from glinfer import tensor as T
 from glinfer.errors import PluginError, UnsupportedError
 from glinfer.hooks import Pass
@@ -190,3 +191,24 @@ def test_a_pass_that_raises_is_named():
     plugin = SimpleNamespace(glinfer_passes=glinfer.hookimpl(lambda: [Pass("broken", broken_pass)]))
     with pytest.raises(glinfer.GlinferError, match=r"in test_plugins\..*broken_pass: ValueError"):
         run(RELU, plugins=[plugin])
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled(ir.Primitive):
+    x: T.Tensor
+    table: object
+
+    def expand(self):
+        return self.x * T.constant(np.asarray(getattr(self.table, "array", self.table)))
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, lambda array: SimpleNamespace(array=array)], ids=["array", "object"])
+def test_folded_primitives_differ_by_fields_that_their_repr_hides(backend, wrap):
+    @glinfer.op("Pick", domain="com.acme")
+    def pick(x: T.Tensor, *, at: int) -> T.Tensor:
+        return T.Tensor(x.shape, x.dtype, Scaled(x, wrap(np.float32(np.arange(2000) == at))))
+
+    body = "a = com.acme.Pick<at=500>(w) b = com.acme.Pick<at=600>(w) y1 = Mul(x, a) y2 = Mul(x, b)"
+    feeds = {"x": np.ones(2000, np.float32)}
+    with glinfer.InferenceSession(make_model(body, feeds, {"w": feeds["x"]}), backend, plugins=[pick]) as session:
+        assert [y.argmax() for y in session.run(None, feeds)] == [500, 600]

@@ -3,7 +3,10 @@
 import dataclasses
 import functools
 import hashlib
+import uuid
 from typing import Any
+
+import numpy as np
 
 from glinfer import dtypes
 from glinfer.ir import Constant, Expr, Map, Tensor, post_order, topological, walk
@@ -101,11 +104,14 @@ def _key(tensor: Tensor, keys: dict[Tensor, str]) -> str:
 def _text(value: Any, keys: dict[Tensor, str]) -> Any:
     if isinstance(value, Tensor):
         return keys[value]
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return [_text(item, keys) for item in value]
     if isinstance(value, Expr):
         numbers = {node: n for n, node in enumerate(walk(value))}
         return [
             (node.op, node.dtype.num, _text(node.value, keys), [numbers[arg] for arg in node.args]) for node in numbers
         ]
-    return value
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return value.dtype, value.shape, value.tobytes()
+    # A plugin's primitive may have a field of any type, whose repr need not show all of it.
+    return value if isinstance(value, int | float | str | np.dtype | None) else uuid.uuid4()
