@@ -204,6 +204,16 @@ def test_equal_layers_whose_weights_become_literals_keep_their_own(compute_backe
     assert_close(run(compute_backend, model, [feeds])[0], onnxruntime_run(model, feeds))
 
 
+def test_one_schedule_loads_on_devices_of_other_settings(compute_backend):
+    feeds = {"x": noise(64, 128)}
+    model = make_model("t = MatMul(x, w) y = MatMul(t, w)", feeds, {"w": noise(128, 128)})
+    _, plan = run(compute_backend, model, [feeds], precision="float16")
+    with glinfer.InferenceSession(model, compute_backend) as session:
+        device = session._context.device
+        outputs = device.call(lambda: device.load(plan.schedule).run((), [feeds["x"]], [False]))
+    assert_close(outputs, onnxruntime_run(model, feeds))
+
+
 def test_a_strangers_kernel_is_built_for_each_step(compute_backend):
     from glinfer_wgpu_gl._kernels import maps
 

@@ -156,6 +156,31 @@ def test_a_plan_from_before_tuning_or_from_other_code_is_not_taken(compute_backe
     assert start(PRODUCT, {"x": X}, backend=compute_backend).planned
 
 
+def test_a_process_whose_source_has_changed_under_it_keeps_nothing(compute_backend, folder, tmp_path, monkeypatch):
+    (edited := tmp_path / "edited.py").touch()
+    os.utime(edited, (1, 1))  # as an installer may set it
+    monkeypatch.setattr(archive, "_sources", lambda _: [edited])
+    monkeypatch.setattr(archive, "_source_digest", lambda _: "of the new source")
+    start(PRODUCT, {"x": X}, backend=compute_backend)
+    assert not folder.exists()
+
+
+def test_the_nodes_of_a_branch_count(compute_backend, monkeypatch):
+    monkeypatch.setattr(stages, "_FEWEST_ARCHIVED", 3)
+    body, feeds, constants = MODELS["a branch"]
+    assert_planned_once(make_model(body, feeds, constants), feeds, backend=compute_backend)
+
+
+@pytest.mark.parametrize("rows", [8, 100])
+def test_a_constant_that_passes_between_plans_adds_no_files(compute_backend, folder, rows):
+    body = "t = Transpose(w) p = MatMul(x, t) n = NonZero(p) c = Cast<to=1>(n) s = ReduceMax(c) y = Mul(t, s)"
+    model, files = make_model(body, {"x": X}, {"w": noise(rows, 64)}), []
+    for _ in range(2):
+        assert_close(start(model, {"x": X}, backend=compute_backend).results[0], onnxruntime_run(model, {"x": X}))
+        files.append(set(folder.iterdir()))
+    assert files[0] == files[1]
+
+
 def test_a_strangers_code_runs_at_every_start(compute_backend):
     factors, passes = [2.0, 3.0], []
 
@@ -175,8 +200,8 @@ def test_a_strangers_code_runs_at_every_start(compute_backend):
 def test_each_start_gives_the_warnings_of_planning(compute_backend, caplog):
     feeds = {"x": noise(1, 1, 5)}
     pool = "y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x)"
-    with caplog.at_level(logging.WARNING, "glinfer"):
-        for _ in range(2):
+    for level in (logging.ERROR, logging.WARNING, logging.WARNING):
+        with caplog.at_level(level, "glinfer"):
             start(make_model(pool, feeds, opset=22), feeds, backend=compute_backend)
     assert caplog.text.count("whole window") == 2
 

@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+import glinfer
 from glinfer._executor import pickling
-from glinfer._frontend.graph import Graph
+from glinfer._frontend.graph import Graph, Node
 from glinfer._frontend.model import Model
+from glinfer._frontend.schemas import local_function
 from glinfer._registry import Plugin, Registry
 from glinfer.backend import Device
 from glinfer.ir import Constant
@@ -54,7 +56,7 @@ class Archive:
 
     def write(self, place: object, plan: object) -> None:
         try:
-            if (files := self._device._plans_on_disk()) and self._applies:
+            if (files := self._device._plans_on_disk()) and self._applies and self._runs_its_source():
                 files.write({self._key(place): zlib.compress(pickling.dumps(plan, self._weights), 1)})
         except Exception as error:
             _log.debug("could not keep a plan: %r", error)
@@ -64,10 +66,15 @@ class Archive:
         nbytes = sum(size for _, _, size in self._model.storage.pieces)
         strangers = [plugin for plugin in self._registry.plugins if not plugin.is_ours]
         return (
-            nbytes <= _MAX_BYTES_PER_NODE * len(self._graph.nodes)
+            nbytes <= _MAX_BYTES_PER_NODE * sum(map(extent_of, self._graph.nodes))
             and not any(map(self._has_a_say, strangers))
-            and all(map(_source_digest, self._packages))
+            and self._runs_its_source()
         )
+
+    def _runs_its_source(self) -> bool:
+        """Not so after an upgrade under a live process, nor where there is no source, as in a frozen application."""
+        changes = [[max(s.st_mtime, s.st_ctime) for s in map(Path.stat, _sources(name))] for name in self._packages]
+        return all(times and max(times) < glinfer._IMPORTED_AT for times in changes)
 
     def _has_a_say(self, plugin: Plugin) -> bool:
         """Whether it may shape a plan. No key could cover all that a stranger's code depends on."""
@@ -113,8 +120,19 @@ def _constants_in(graph: Graph) -> Iterator[Constant]:
                 yield from _constants_in(value)
 
 
+def extent_of(node: Node) -> int:
+    """About how many nodes it stands for, with those of its subgraphs or its function."""
+    inner = [x for value in node.attributes.values() if isinstance(value, Graph) for x in value.nodes]
+    function = local_function(node)
+    return 1 + sum(map(extent_of, inner)) + (len(function.node) if function else 0)
+
+
 @functools.cache
-def _source_digest(package: str) -> str | None:
-    """A version would not do, since a checkout changes under it. None where there is no source, as in a frozen app."""
-    paths = sorted(Path(sys.modules[package].__path__[0]).rglob("*.py"))
-    return hashlib.sha256(b"\0".join(map(Path.read_bytes, paths))).hexdigest() if paths else None
+def _sources(package: str) -> list[Path]:
+    return sorted(Path(sys.modules[package].__path__[0]).rglob("*.py"))
+
+
+@functools.cache
+def _source_digest(package: str) -> str:
+    """A version would not do, since a checkout changes under it."""
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, _sources(package)))).hexdigest()

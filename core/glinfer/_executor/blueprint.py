@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from glinfer._executor.observations import Observations, Path
+from glinfer._frontend.tensors import SMALL_ELEMENTS
 from glinfer._plan.checks import range_checks
 from glinfer._plan.folding import fold
 from glinfer._plan.scheduling import make_schedule
@@ -92,7 +94,15 @@ def _is_like_a_shape(tensor: Tensor) -> bool:
 
 def _constant_of(tensor: Tensor) -> Constant:
     folded = tensor.source if isinstance(tensor.source, Constant) else fold(tensor)
-    return folded if folded.dtype == tensor.dtype else _Converted(folded, tensor.dtype).constant()
+    typed = folded if folded.dtype == tensor.dtype else _Converted(folded, tensor.dtype).constant()
+    return typed if is_keyed_by_session(typed) else Constant.of(typed.read())
+
+
+def is_keyed_by_session(value: Any) -> bool:
+    """Whether a value holds a constant too large to be keyed by its contents. No other session has that key."""
+    if isinstance(value, list):
+        return any(map(is_keyed_by_session, value))
+    return isinstance(value, Constant) and math.prod(value.shape) > SMALL_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from glinfer._executor.archive import Archive
-from glinfer._executor.blueprint import Blueprint, draw_up
+from glinfer._executor.archive import Archive, extent_of
+from glinfer._executor.blueprint import Blueprint, draw_up, is_keyed_by_session
 from glinfer._executor.observations import Conditions, History, Matcher, Observations, situation
 from glinfer._executor.plan import Plan
-from glinfer._frontend.graph import Graph
+from glinfer._frontend.graph import Graph, Node
 from glinfer._plan.lowering import Lowering, NeedsHostError
 from glinfer.dtypes import is_float
 from glinfer.ir import Depends, Tensor, hint
@@ -78,11 +78,11 @@ class Stages:
     def _new_stage(self, start: int, values: dict[str, Any]) -> tuple[Stage, tuple[int, ...]]:
         graph, history = self._graph, self._histories.setdefault(start, {})
         # A watcher wants whole steps, which a plan from disk does not have.
-        archive = self._archive if len(graph.nodes) - start >= _FEWEST_ARCHIVED and not self._context.watcher else None
-        if archive is None:
+        archive = None if self._context.watcher or not _are_many(graph.nodes[start:]) else self._archive
+        given = {name: values[name] for name in sorted(values.keys() - graph.constants.keys())} if archive else {}
+        if archive is None or any(map(is_keyed_by_session, given.values())):
             return self._planned(start, values, history)
-        given = {name: values[name] for name in sorted(values.keys() - graph.constants.keys())}
-        place = graph.inputs, graph.outputs, start, situation(given, history)
+        place = graph.inputs, graph.outputs, start, situation(given, history), _log.isEnabledFor(logging.WARNING)
         if (draft := archive.read(place)) is not None:
             matcher = Matcher(draft.conditions)
             if (symbols := matcher.match(values)) is not None:
@@ -91,7 +91,7 @@ class Stages:
                 return self._loaded(draft), symbols
         with _warnings() as warnings:
             stage, symbols = self._planned(start, values, history)
-        if stage.draft.end - start >= _FEWEST_ARCHIVED and not warnings:  # a later start must be warned too
+        if _are_many(graph.nodes[start : stage.draft.end]) and not warnings:  # a later start must be warned too
             archive.write(place, stage.draft)
         return stage, symbols
 
@@ -158,6 +158,10 @@ def _warnings() -> Iterator[list[logging.LogRecord]]:
         yield records
     finally:
         _log.removeFilter(note)
+
+
+def _are_many(nodes: Sequence[Node]) -> bool:
+    return sum(map(extent_of, nodes[:_FEWEST_ARCHIVED])) >= _FEWEST_ARCHIVED
 
 
 def _is_small(value: Any) -> bool:

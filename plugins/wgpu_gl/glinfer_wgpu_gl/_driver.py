@@ -79,8 +79,8 @@ class Job:
     dispatches: Sequence[Dispatch] = ()
     copies: list[Copy] = field(default_factory=list)
     downloads: list[Transfer] = field(default_factory=list)
-    #: Shared by jobs that have the same dispatches, for the driver to keep what it has prepared for the next.
-    memo: dict[str, Any] = field(default_factory=dict)
+    #: If set, the same for jobs that have the same dispatches and no copies, so that the next can be prepared.
+    series: object = None
 
 
 class CompileError(BackendError):

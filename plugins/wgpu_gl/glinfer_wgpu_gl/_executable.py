@@ -36,16 +36,17 @@ class _Replay:
     dispatches: list[Dispatch]
     owners: list[tuple[int, int]]  # the step of each dispatch, and its block of uniforms
     output_shapes: list[tuple[int, ...]]
-    memo: dict[str, Any] = field(default_factory=dict)
+    series: object = field(default_factory=object)
 
 
 class ComputeExecutable(Executable):
     def __init__(self, schedule: Schedule, device: "ComputeDevice") -> None:
         self._schedule, self._driver, self._memory, self._limits = schedule, device.driver, device.pool, device.limits
         self._tilings = device.tilings
-        if "assembly" not in schedule._memo:
-            schedule._memo["assembly"] = assemble(schedule, device)
-        assembly: Assembly = schedule._memo["assembly"]
+        settings = repr((device.info.backend, device.limits, device.halves))
+        if settings not in schedule._memo:
+            schedule._memo[settings] = assemble(schedule, device)
+        assembly: Assembly = schedule._memo[settings]
         self.launches, self._modules, self._sources = assembly.launches, assembly.modules, assembly.sources
         self._formats = formats = assembly.formats
         self._groups, self._slots, self._barriers = assembly.groups, slots_of(assembly.groups), assembly.barriers
@@ -93,7 +94,7 @@ class ComputeExecutable(Executable):
                 job.copies.append(Copy(buffer.handle, result.buffer.handle, form.nbytes(math.prod(shape))))
         job.dispatches = self._rebound(replay, placed)
         if job.dispatches is replay.dispatches and not job.copies:
-            job.memo = replay.memo
+            job.series = replay.series
         self._driver.submit(job)
         return results
 

@@ -37,6 +37,8 @@ _KINDS: dict[str, Literal["discrete", "integrated", "software"]] = {"DiscreteGPU
 _USAGE = wgpu.BufferUsage
 _UPLOAD, _DOWNLOAD = _USAGE.MAP_WRITE | _USAGE.COPY_SRC, _USAGE.MAP_READ | _USAGE.COPY_DST
 _TIMED_AT_ONCE = 1024
+#: Some APIs ration the commands that are recorded and not yet done.
+_SERIES_KEPT = 16
 
 
 def describe(adapter: Any, index: int) -> DeviceInfo:
@@ -72,6 +74,8 @@ class WgpuDriver(Driver):
         )
         self._mapper = native.Mapper(device)
         self._staging: dict[int, Resource] = {}  # between runs the upload buffer is mapped, and the download one is not
+        #: What the last job of each series moved, and the commands for the next.
+        self._series: dict[object, tuple[object, list[Any]]] = {}
         self._shares_device = worker is None
         self._lock = threading.RLock()
 
@@ -95,6 +99,7 @@ class WgpuDriver(Driver):
 
     def trim(self) -> None:
         super().trim()
+        self._series.clear()
         self._staging.clear()
 
     def source(self, module: Module) -> str:
@@ -159,13 +164,15 @@ class WgpuDriver(Driver):
         download = self._staging_buffer(_DOWNLOAD, offsets[-1]) if job.downloads else None
         staging = [buffer and buffer.serial for buffer in (upload, download)]
         moved = staging, [[(t.buffer.serial, transfer_bytes(t)) for t in way] for way in (job.uploads, job.downloads)]
-        repeats, ahead = job.memo.get("moved") == moved, job.memo.pop("commands", None)
-        for commands in ahead if repeats and ahead else self._record(job, upload, download):
+        before, ahead = self._series.pop(job.series, (None, []))
+        for commands in ahead if ahead and moved == before else self._record(job, upload, download):
             self.device.queue.submit([commands])
         fault_in(job.downloads)
-        job.memo["moved"] = moved
-        if repeats:  # commands can be submitted only once, so the next run's are recorded while the device is busy
-            job.memo["commands"] = list(self._record(job, upload, download))
+        if job.series is not None:
+            # Commands can be submitted only once, so those of a job that repeats are recorded while the device is busy.
+            self._series[job.series] = moved, list(self._record(job, upload, download)) if moved == before else []
+            if len(self._series) > _SERIES_KEPT:
+                del self._series[next(iter(self._series))]
         self._wait(download and download.handle, offsets[-1], upload and upload.handle)
         if download is not None:
             mapped = self._mapper.view(download.handle, offsets[-1])
