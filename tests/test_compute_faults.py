@@ -169,6 +169,16 @@ def test_long_work_is_cut_into_submissions(compute_backend, monkeypatch):
     assert submissions[0] <= 1 and submissions[1] >= 6
 
 
+@pytest.mark.parametrize("limits", [{"groups": 6}, {"submission_flops": 20_000}], ids=min)
+def test_a_plan_goes_between_sizes_that_are_cut_and_sizes_that_are_not(compute_backend, limits):
+    layers = " ".join(f"a{n + 1} = Softmax<axis={n % 2}>(a{n})" for n in range(50 if "groups" in limits else 3))
+    model = make_model(f"a0 = Neg(x) {layers} y = Add(x, a{layers.count('Softmax')})", {"x": ("float32", ["n", 6])})
+    with glinfer.InferenceSession(model, compute_backend, limits=limits) as session:
+        for rows in (20, 60, 400, 9, 10, 10, 10, 300, 11, 12, 400, 399):
+            feeds = {"x": noise(rows, 6)}
+            assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
+
+
 def test_commands_recorded_ahead_serve_only_a_run_of_the_same_kind(compute_backend):
     model = make_model("y = Neg(x) y1 = Abs(x)", {"x": ("float32", ["n"])})
     with glinfer.InferenceSession(model, compute_backend) as session:

@@ -130,6 +130,7 @@ class _TensorInput:
         self._number_type = None if self.dtype == dtypes.STRING else self.dtype
         self._shape = declared_shape(kind)
         self.sizes = None if self._shape is None else tuple(n if isinstance(n, int) else None for n in self._shape)
+        self._fixed = {axis: n for axis, n in enumerate(self.sizes or ()) if n is not None}
         self._device = device.info
         self._accepted: tuple[int, ...] | None = None
 
@@ -140,7 +141,7 @@ class _TensorInput:
         if isinstance(value, DeviceTensor):
             self.check(value)
             # Fetched here, since two devices' threads that waited for each other would hang.
-            return value if value.device == self._device else value.numpy()
+            return value if value.device is self._device or value.device == self._device else value.numpy()
         try:
             array = as_array(value, self.dtype)
         except GlinferError:
@@ -174,7 +175,7 @@ class _TensorInput:
     def _fits(self, shape: tuple[int, ...]) -> bool:
         if self.sizes is None:
             return True
-        return len(shape) == len(self.sizes) and all(n in (None, m) for n, m in zip(self.sizes, shape, strict=True))
+        return len(shape) == len(self.sizes) and [shape[axis] for axis in self._fixed] == list(self._fixed.values())
 
     def _advice(self, shape: tuple[int, ...]) -> str:
         assert self.sizes is not None

@@ -1,6 +1,7 @@
 """A schedule, compiled and bound. A warm run uploads, replays one list of dispatches, and reads back."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ from glinfer.dtypes import Array
 from glinfer.errors import BackendError
 from glinfer.ir import Constant, Tensor
 from glinfer_wgpu_gl._assembly import Assembly, assemble, name_of, slots_of
-from glinfer_wgpu_gl._driver import ALIGNMENT, CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
+from glinfer_wgpu_gl._cuts import Cutter
+from glinfer_wgpu_gl._driver import CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
 from glinfer_wgpu_gl._memory import BufferTensor
 from glinfer_wgpu_gl._storage import Format
 
@@ -36,12 +38,13 @@ class _Replay:
     dispatches: list[Dispatch]
     owners: list[tuple[int, int]]  # the step of each dispatch, and its block of uniforms
     output_shapes: list[tuple[int, ...]]
+    is_uncut: bool
     series: object = field(default_factory=object)
 
 
 class ComputeExecutable(Executable):
     def __init__(self, schedule: Schedule, device: "ComputeDevice") -> None:
-        self._schedule, self._driver, self._memory, self._limits = schedule, device.driver, device.pool, device.limits
+        self._schedule, self._driver, self._memory = schedule, device.driver, device.pool
         self._tilings = device.tilings
         settings = repr((device.info.backend, device.limits, device.halves))
         if settings not in schedule._memo:
@@ -49,7 +52,7 @@ class ComputeExecutable(Executable):
         assembly: Assembly = schedule._memo[settings]
         self.launches, self._modules, self._sources = assembly.launches, assembly.modules, assembly.sources
         self._formats = formats = assembly.formats
-        self._groups, self._slots, self._barriers = assembly.groups, slots_of(assembly.groups), assembly.barriers
+        self._groups, self._slots = assembly.groups, slots_of(assembly.groups)
         self._piece_bytes = device.piece_bytes
         self._written = {schedule._home_of(step.output) for step in schedule.steps}
         edge = {*schedule.inputs, *(output.tensor for output in schedule.outputs)}
@@ -60,15 +63,9 @@ class ComputeExecutable(Executable):
         evaluator = schedule.guards.evaluator
         self._counts = [[(formats[x], x.size) for x in _largest(group, formats)] for group in self._groups]
         self._sizes_at = evaluator(size for group in self._counts for _, size in group)
-        self._launches_at = evaluator(
-            n
-            for one, module in zip(self.launches, self._modules, strict=True)
-            for n in (one.groups, one.flops, *module.uniforms)
-        )
+        self._cutter = Cutter(assembly, schedule.guards, device.limits)
         self._shapes_at = evaluator(size for output in schedule.outputs for size in output.shape)
-        self._uniform_bytes = (
-            -(-16 * max((m.uniform_vectors for m in self._modules), default=1) // ALIGNMENT) * ALIGNMENT
-        )
+        self._shape_spans = list(itertools.pairwise([0, *itertools.accumulate(len(o.shape) for o in schedule.outputs)]))
         self._uniforms: Resource | None = None
         self._bound: dict[tuple[Any, ...], Any] = {}
         self._replay: _Replay | None = None
@@ -171,7 +168,7 @@ class ComputeExecutable(Executable):
             if touched := self._at_the_edge[owner]:
                 key = (owner, block, *[placed[x].serial if x in placed else None for x in touched])
                 bound = self._bound.get(key) or self._bind(key, placed)
-                dispatches[position] = dispatches[position]._replace(bound=bound)
+                dispatches[position] = Dispatch(self._programs[owner], bound, *dispatches[position][2:])
         return dispatches
 
     def _prepare(self, symbols: tuple[int, ...]) -> _Replay:
@@ -180,46 +177,31 @@ class ComputeExecutable(Executable):
         if old is not None and old.symbols == symbols and old.generation == self._memory.generation:
             return old
         self._replay = None
-        counts = iter(self._sizes_at(*symbols))
+        counts, groups = iter(self._sizes_at(*symbols)), self._cutter.uncut(symbols)
         with self._blaming_the_largest():
-            self._memory.reserve([max(form.nbytes(next(counts)) for form, _ in group) for group in self._counts])
+            self._memory.reserve([max([form.nbytes(next(counts)) for form, _ in group]) for group in self._counts])
             if old is None or old.generation != self._memory.generation:
+                old = None
                 self._bound.clear()
-            dispatches, owners = self._dispatches(symbols)
-        sizes = iter(self._shapes_at(*symbols))
-        shapes = [tuple(next(sizes) for _ in output.shape) for output in self._schedule.outputs]
-        self._replay = _Replay(symbols, self._memory.generation, dispatches, owners, shapes)
+            if old is not None and old.is_uncut and groups is not None:  # as at each token of a decoder
+                self._write_uniforms(self._cutter.uniforms(symbols))
+                dispatches = [d if d.x == x else d._replace(x=x) for d, x in zip(old.dispatches, groups, strict=True)]
+                owners = old.owners
+            else:
+                dispatches, owners = self._dispatches(symbols)
+        sizes = self._shapes_at(*symbols)
+        shapes = [sizes[start:end] for start, end in self._shape_spans]
+        self._replay = _Replay(symbols, self._memory.generation, dispatches, owners, shapes, groups is not None)
         return self._replay
 
     def _dispatches(self, symbols: tuple[int, ...]) -> tuple[list[Dispatch], list[tuple[int, int]]]:
-        """Cut each launch into dispatches within the limits, and write their uniforms."""
-        numbers, budget, most = self._launches_at(*symbols), self._limits.submission_flops, self._limits.groups
-        blocks: dict[tuple[int, ...], int] = {}
-        cuts: list[tuple[int, int, int, bool, bool]] = []
-        position = pending = 0
-        for owner, module in enumerate(self._modules):
-            end = position + 2 + len(module.uniforms)
-            groups, flops, values = numbers[position], numbers[position + 1], numbers[position + 2 : end]
-            position = end
-            span = min(-(-groups // (flops // budget + 1)), most * most)
-            for first in range(0, groups, span):
-                share = flops * span // groups
-                starts = pending > 0 and pending + share > budget
-                pending = share if starts else pending + share
-                block = blocks.setdefault((0, first, *values), len(blocks))
-                cuts.append((owner, block, min(span, groups - first), self._barriers[owner] and not first, starts))
-        self._write_uniforms(list(blocks))
-        dispatches = []
-        for owner, block, groups, barrier, starts in cuts:
-            rows = -(-groups // most)
-            bound = self._bound.get((owner, block)) or self._bind((owner, block), {})
-            dispatches.append(Dispatch(self._programs[owner], bound, -(-groups // rows), rows, barrier, starts))
+        cuts, table = self._cutter.cut(symbols)
+        self._write_uniforms(table)
+        bindings = [self._bound.get(cut[:2]) or self._bind(cut[:2], {}) for cut in cuts]
+        dispatches = [Dispatch(self._programs[c.step], bound, *c[2:]) for c, bound in zip(cuts, bindings, strict=True)]
         return dispatches, [cut[:2] for cut in cuts]
 
-    def _write_uniforms(self, blocks: list[tuple[int, ...]]) -> None:
-        table = np.zeros((max(len(blocks), 1), self._uniform_bytes // 4), np.int32)
-        for row, values in zip(table, blocks, strict=False):
-            row[: len(values)] = values
+    def _write_uniforms(self, table: Array) -> None:
         if self._uniforms is None or self._uniforms.nbytes < table.nbytes:
             self._uniforms = self._memory.allocate(table.nbytes)
             self._bound.clear()
@@ -229,7 +211,7 @@ class ComputeExecutable(Executable):
         """`key` is a step, its block of uniforms, and whatever else tells these bindings from others."""
         assert self._uniforms is not None
         owner, block = key[:2]
-        uniforms = Range(self._uniforms, block * self._uniform_bytes, self._uniform_bytes)
+        uniforms = Range(self._uniforms, block * self._cutter.block_bytes, self._cutter.block_bytes)
         storage = []
         for binding in self._modules[owner].bindings:
             buffer, offset = self._buffer(binding.tensor, placed), binding.piece * self._piece_bytes

@@ -1,4 +1,4 @@
-"""Buffers, dispatches and transfers in wgpu: one submission and one wait for a run, unless the run is long."""
+"""Buffers, dispatches and transfers in wgpu: one submission and one wait for a run that repeats, unless it is long."""
 
 import contextlib
 import itertools
@@ -37,6 +37,8 @@ _KINDS: dict[str, Literal["discrete", "integrated", "software"]] = {"DiscreteGPU
 _USAGE = wgpu.BufferUsage
 _UPLOAD, _DOWNLOAD = _USAGE.MAP_WRITE | _USAGE.COPY_SRC, _USAGE.MAP_READ | _USAGE.COPY_DST
 _TIMED_AT_ONCE = 1024
+#: Where nothing was recorded ahead, the device starts on so many while the next are recorded.
+_EAGER_DISPATCHES = 48
 #: Some APIs ration the commands that are recorded and not yet done.
 _SERIES_KEPT = 16
 
@@ -165,7 +167,7 @@ class WgpuDriver(Driver):
         staging = [buffer and buffer.serial for buffer in (upload, download)]
         moved = staging, [[(t.buffer.serial, transfer_bytes(t)) for t in way] for way in (job.uploads, job.downloads)]
         before, ahead = self._series.pop(job.series, (None, []))
-        for commands in ahead if ahead and moved == before else self._record(job, upload, download):
+        for commands in ahead if ahead and moved == before else self._record(job, upload, download, _EAGER_DISPATCHES):
             self.device.queue.submit([commands])
         fault_in(job.downloads)
         if job.series is not None:
@@ -180,15 +182,21 @@ class WgpuDriver(Driver):
                 unstage(transfer, mapped[offset:])
             self._mapper.unmap(download.handle)
 
-    def _record(self, job: Job, upload: Resource | None, download: Resource | None) -> Iterator[Any]:
-        """The commands of each submission."""
+    def _record(
+        self, job: Job, upload: Resource | None, download: Resource | None, most: int | None = None
+    ) -> Iterator[Any]:
+        """The commands of each submission, which has at most `most` dispatches."""
         encoder = self.device.create_command_encoder()
         if upload is not None:
             for transfer, offset in zip(job.uploads, offsets_of(job.uploads), strict=False):
                 encoder.copy_buffer_to_buffer(
                     upload.handle, offset, transfer.buffer.handle, 0, transfer_bytes(transfer)
                 )
-        starts = (n for n, dispatch in enumerate(job.dispatches) if dispatch.starts_submission)
+        starts = (
+            n
+            for n, dispatch in enumerate(job.dispatches)
+            if dispatch.starts_submission or (most and n and n % most == 0)
+        )
         for start, end in itertools.pairwise([0, *starts, len(job.dispatches)]):
             if start:
                 yield encoder.finish()
