@@ -107,7 +107,8 @@ def test_memory_is_linear(shape):
 
     few, many = (2_000, 20_000) if SOAK else (100, 300)
     peak(4)
-    assert peak(many) < 1.5 * many / few * peak(few)
+    # The process's table of expressions is reallocated now and then, at a size that earlier tests decide.
+    assert min(peak(many), peak(many)) < 1.5 * many / few * min(peak(few), peak(few))
 
 
 @pytest.mark.parametrize("shape", ["chain", "ladder"] if SOAK else ["ladder"])
