@@ -58,7 +58,8 @@ def two_starts(engine: str, folder: Path) -> list[dict]:
     variables = ("XDG_CACHE_HOME", "GLINFER_CACHE_DIR")
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, dict.fromkeys(variables, empty)):
         first, *later = (isolated(measurements.first_result, engine, folder) for _ in range(4))
-    return [first, sorted(later, key=lambda start: start.get("seconds", 0))[1]]
+    failures = [start for start in later if "failed" in start]
+    return [first, failures[0] if failures else sorted(later, key=lambda start: start["seconds"])[1]]
 
 
 def export_missing(names: set[str], folder: Path) -> None:
