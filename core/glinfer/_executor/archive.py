@@ -35,13 +35,8 @@ class Archive:
     """A plan is filed under all that it was made from: the model with its weights, the code and the settings."""
 
     def __init__(self, model: Model, graph: Graph, registry: Registry, device: Device, settings: object) -> None:
-        self._model, self._graph, self._registry, self._device, self._settings = (
-            model,
-            graph,
-            registry,
-            device,
-            settings,
-        )
+        self._model, self._graph = model, graph
+        self._registry, self._device, self._settings = registry, device, settings
         self._packages = "glinfer", type(device).__module__.partition(".")[0]
         self._digests: dict[tuple[str, int, int], bytes] = {}
 
@@ -115,14 +110,13 @@ class Archive:
 def _constants_in(graph: Graph) -> Iterator[Constant]:
     yield from graph.constants.values()
     for node in graph.nodes:
-        for value in node.attributes.values():
-            if isinstance(value, Graph):
-                yield from _constants_in(value)
+        for subgraph in node.subgraphs:
+            yield from _constants_in(subgraph)
 
 
 def extent_of(node: Node) -> int:
     """About how many nodes it stands for, with those of its subgraphs or its function."""
-    inner = [x for value in node.attributes.values() if isinstance(value, Graph) for x in value.nodes]
+    inner = [x for graph in node.subgraphs for x in graph.nodes]
     function = local_function(node)
     return 1 + sum(map(extent_of, inner)) + (len(function.node) if function else 0)
 

@@ -57,7 +57,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Constant):
             return self._reduce_constant(value)
         if isinstance(value, np.dtype):
-            return _dtype, (dtypes.to_onnx(value),)
+            return dtypes.from_onnx, (dtypes.to_onnx(value),)
         if isinstance(value, np.generic):
             return _scalar, (value.tobytes(), value.dtype)
         return NotImplemented
@@ -128,12 +128,8 @@ def _constant(key: str, shape: tuple[int, ...], dtype: DType, data: bytes | list
     return Constant(key, shape, dtype, lambda: array)
 
 
-def _dtype(code: int) -> DType:
-    return dtypes.from_onnx(code)
-
-
 def _scalar(data: bytes, dtype: DType) -> Any:
     return np.frombuffer(data, dtype)[0]
 
 
-_MAKERS = (_expr, _tensor, _step, _made, _constant, _dtype, _scalar)
+_MAKERS = (_expr, _tensor, _step, _made, _constant, _scalar, dtypes.from_onnx)

@@ -88,7 +88,7 @@ class Stages:
             if (symbols := matcher.match(values)) is not None:
                 matcher.add_to(history, values)
                 _log.debug("read the plan of nodes %d to %d from disk", start, draft.end - 1)
-                return self._loaded(draft), symbols
+                return Stage(draft, matcher, self._load(draft)), symbols
         with _warnings() as warnings:
             stage, symbols = self._planned(start, values, history)
         if _are_many(graph.nodes[start : stage.draft.end]) and not warnings:  # a later start must be warned too
@@ -97,14 +97,16 @@ class Stages:
 
     def _planned(self, start: int, values: Mapping[str, Any], history: History) -> tuple[Stage, tuple[int, ...]]:
         seen = Observations(values, history)
-        return self._loaded(self._draft(start, values, seen)), seen.finish()
+        draft = self._draft(start, values, seen)
+        plan = self._load(draft)  # before the matcher, since loading adds guards
+        return Stage(draft, Matcher(draft.conditions), plan), seen.finish()
 
-    def _loaded(self, draft: Draft) -> Stage:
-        plan = None
-        if draft.blueprint is not None:
-            plan = Plan(draft.blueprint, draft.conditions.guards, self._context.device)
-            self._context.plans_made += 1
-        return Stage(draft, Matcher(draft.conditions), plan)  # only now, since loading adds guards
+    def _load(self, draft: Draft) -> Plan | None:
+        if draft.blueprint is None:
+            return None
+        plan = Plan(draft.blueprint, draft.conditions.guards, self._context.device)
+        self._context.plans_made += 1
+        return plan
 
     def _draft(self, start: int, values: Mapping[str, Any], seen: Observations) -> Draft:
         graph, context = self._graph, self._context
@@ -150,7 +152,8 @@ def _warnings() -> Iterator[list[logging.LogRecord]]:
     records: list[logging.LogRecord] = []
 
     def note(record: logging.LogRecord) -> bool:
-        records.extend([record] * (record.levelno >= logging.WARNING))
+        if record.levelno >= logging.WARNING:
+            records.append(record)
         return True
 
     _log.addFilter(note)

@@ -43,6 +43,10 @@ class Node:
     #: What planning has worked out about it: function bodies, types and runners.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
+    @property
+    def subgraphs(self) -> list[Graph]:
+        return _graphs_among(self.attributes)
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -129,11 +133,15 @@ def read_node(proto: onnx.NodeProto, imports: Imports) -> Node:
         if attribute.ref_attr_name or attribute.type == AttributeProto.UNDEFINED:
             raise ModelError(f"the attribute {attribute.name!r} of {label} has no value")
     attributes = {attribute.name: _decode(attribute, imports) for attribute in proto.attribute}
-    captures = [name for value in attributes.values() if isinstance(value, Graph) for name in value.captures]
+    captures = [name for graph in _graphs_among(attributes) for name in graph.captures]
     inputs, outputs = tuple(proto.input), tuple(proto.output)
     reads = tuple(dict.fromkeys(filter(None, (*inputs, *captures))))
     opset = opset_of(domain, imports.opsets)
     return Node(proto, imports, label, proto.op_type, domain, opset, inputs, outputs, attributes, reads)
+
+
+def _graphs_among(attributes: Mapping[str, Any]) -> list[Graph]:
+    return [value for value in attributes.values() if isinstance(value, Graph)]
 
 
 def _decode(attribute: AttributeProto, imports: Imports) -> Any:

@@ -28,7 +28,7 @@ def output_types(node: Node, signature: Signature) -> dict[str, DType]:
     """Check the node against its schema, and give the element types of the outputs that it can tell."""
     schema = find_schema(node.domain, node.op_type, node.opset)
     tensors_only = all(kind or not name for name, kind in zip(node.inputs, signature, strict=True))
-    if schema is None or not tensors_only or any(isinstance(value, Graph) for value in node.attributes.values()):
+    if schema is None or not tensors_only or node.subgraphs:
         return {}
     if schema.deprecated:
         return {}  # onnx refuses to check these, yet models hold them

@@ -31,6 +31,8 @@ _MAX_INDEX_DIVISIONS = 64
 #: Arithmetic on sizes and constants up to this cost is repeated in each reader, not stored.
 _CHEAP = 16
 _MAX_REPEATS = 64
+#: How many maps back to look for the kernel that a tensor follows.
+_MAX_CHAIN = 16
 
 
 @dataclass(eq=False)
@@ -71,8 +73,7 @@ def fuse(computed: Sequence[Tensor], outputs: Iterable[Tensor], device: Device) 
 
     def fits(tensor: Tensor, group: _Group, nodes: int) -> bool:
         frontier = group.frontier - {tensor} | set(tensor.source.operands)
-        taken = sum(map(device.inputs_taken, frontier)) + device.inputs_taken(group.root) - 1
-        return group.nodes + nodes <= _MAX_NODES and taken <= device.max_step_inputs
+        return can_bind(frontier, group.root, device) and group.nodes + nodes <= _MAX_NODES
 
     def absorb(tensor: Tensor, group: _Group, nodes: int) -> None:
         group.frontier = group.frontier - {tensor} | set(tensor.source.operands)
@@ -108,6 +109,11 @@ def fuse(computed: Sequence[Tensor], outputs: Iterable[Tensor], device: Device) 
                 count = hint(operand.size) if source.reads_once else 0
                 record(operand, _Access(group, variables(operand.shape), count, False))
     return fusion
+
+
+def can_bind(inputs: Iterable[Tensor], output: Tensor, device: Device) -> bool:
+    """Whether one step can have all these. An output that is split takes the place of some inputs."""
+    return sum(map(device.inputs_taken, inputs)) + device.inputs_taken(output) - 1 <= device.max_step_inputs
 
 
 def _cost(body: Expr) -> int:
@@ -147,7 +153,7 @@ def _is_worth_inlining(tensor: Tensor, cost: int, readers: list[_Access], uses: 
 
 def _follows_a_kernel(tensor: Tensor, uses: Counter[Tensor]) -> bool:
     """Whether a few maps lead from a kernel's result to this tensor, and to nothing else."""
-    for _ in range(_CHEAP):
+    for _ in range(_MAX_CHAIN):
         data = [x for x in tensor.source.operands if x.depends == Depends.DATA]
         if len(data) != 1 or uses[data[0]] > 1 or data[0].pinned or not same_size(data[0].size, tensor.size):
             return False

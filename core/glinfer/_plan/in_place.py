@@ -17,7 +17,7 @@ _LANES = 4
 
 
 def join_in_place(schedule: Schedule, device: Device) -> Schedule:
-    joins = {step: parts for step in schedule.steps if (parts := _parts_of(step)) and device._takes_inlays(step.output)}
+    joins = {step: parts for step in schedule.steps if (parts := _parts_of(step, device))}
     if not joins:
         return schedule
     joiner = _Joiner(schedule)
@@ -25,10 +25,12 @@ def join_in_place(schedule: Schedule, device: Device) -> Schedule:
     return replace(schedule, steps=tuple(step for step in schedule.steps if step not in dropped), _inlays=joiner.inlays)
 
 
-def _parts_of(step: Step) -> dict[Tensor, Inlay] | None:
-    """Where each input lies in the output, if the step only lays them side by side."""
+def _parts_of(step: Step, device: Device) -> dict[Tensor, Inlay] | None:
+    """Where each input lies in the output, if the step only lays them side by side on a device that takes inlays."""
     source = step.primitive
     if not isinstance(source, Map) or step.epilogue is not None or source.body.op != "where":
+        return None
+    if not device._takes_inlays(step.output):
         return None
     return next(filter(None, (_parts_along(source, step.output, axis) for axis in range(step.output.ndim))), None)
 

@@ -236,8 +236,9 @@ class Lowering:
 
     def _can_fold(self, node: Node, inputs: list[Any]) -> bool:
         host = self.registry.operator(node.domain, node.op_type, node.opset, "host")
-        has_graphs = any(isinstance(value, Graph) for value in node.attributes.values())
-        return not (has_graphs or (host and host.random) or any(x.depends > self.foldable for x in tensors_in(inputs)))
+        return not (
+            node.subgraphs or (host and host.random) or any(x.depends > self.foldable for x in tensors_in(inputs))
+        )
 
 
 def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:

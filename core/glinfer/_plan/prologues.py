@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from glinfer import ir
+from glinfer._plan.fusion import can_bind
 from glinfer.backend import Device, Schedule, Step
 from glinfer.ir import Expr, Map, Tensor
 
@@ -25,14 +26,10 @@ def absorb_maps(schedule: Schedule, device: Device) -> Schedule:
             if others or readers[stored] != 1 or stored not in steps:
                 continue
             merged = _with_map(steps[step.output], operand, steps[stored])
-            if merged is not None and _can_bind(merged, device):
+            if merged is not None and can_bind(merged.inputs, merged.output, device):
                 steps[step.output] = merged
                 del steps[stored]
     return replace(schedule, steps=tuple(steps.values()))
-
-
-def _can_bind(step: Step, device: Device) -> bool:
-    return sum(map(device.inputs_taken, (*step.inputs, step.output))) <= device.max_step_inputs + 1
 
 
 def _with_map(step: Step, operand: Tensor, before: Step) -> Step | None:

@@ -90,9 +90,8 @@ def _enclosing(label: str) -> Iterator[str]:
 def _labels_within(node: Node) -> Iterator[str]:
     """A node's label, and those of the nodes in its subgraphs."""
     yield node.label
-    for value in node.attributes.values():
-        if isinstance(value, Graph):
-            yield from itertools.chain.from_iterable(map(_labels_within, value.nodes))
+    for graph in node.subgraphs:
+        yield from itertools.chain.from_iterable(map(_labels_within, graph.nodes))
 
 
 def _placements(graph: Graph, launches: Sequence[Launch], host_nodes: Mapping[str, str]) -> Iterator[Placement]:

@@ -74,7 +74,7 @@ class WgpuDriver(Driver):
             cores=TYPICAL_CORES[self.info.kind],
             submission_flops=SUBMISSION_FLOPS[self.info.kind],
         )
-        self._mapper = native.Mapper(device)
+        self._mapper = native.Mapper(device, spins=self.info.kind == "discrete")
         self._staging: dict[int, Resource] = {}  # between runs the upload buffer is mapped, and the download one is not
         #: What the last job of each series moved, and the commands for the next.
         self._series: dict[object, tuple[object, list[Any]]] = {}
@@ -192,12 +192,10 @@ class WgpuDriver(Driver):
                 encoder.copy_buffer_to_buffer(
                     upload.handle, offset, transfer.buffer.handle, 0, transfer_bytes(transfer)
                 )
-        starts = (
-            n
-            for n, dispatch in enumerate(job.dispatches)
-            if dispatch.starts_submission or (most and n and n % most == 0)
-        )
-        for start, end in itertools.pairwise([0, *starts, len(job.dispatches)]):
+        starts = {n for n, dispatch in enumerate(job.dispatches) if dispatch.starts_submission}
+        if most is not None:
+            starts.update(range(most, len(job.dispatches), most))
+        for start, end in itertools.pairwise([0, *sorted(starts), len(job.dispatches)]):
             if start:
                 yield encoder.finish()
                 encoder = self.device.create_command_encoder()

@@ -46,9 +46,9 @@ def encode(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
 class Mapper:
     """Maps buffers and waits on the calling thread, where wgpu-py would hand the wait to another."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, *, spins: bool) -> None:
         self._device = device
-        self._spin_seconds = _SPIN_SECONDS if device.adapter.info["adapter_type"] == "DiscreteGPU" else 0
+        self._spin_seconds = _SPIN_SECONDS if spins else 0
         outcomes: list[int] = []  # wgpu keeps the callback alive, so that must not refer to the device
         self._outcomes = outcomes
         self._empty_layout = _ffi.new("WGPUBindGroupLayoutDescriptor *")
