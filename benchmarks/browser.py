@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from chromium import RENDERERS, run_module
+from support.chromium import RENDERERS, run_module
 
 PEER = "onnxruntime-web@1.31.1"
 TOLERANCE = 1e-4

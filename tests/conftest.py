@@ -9,16 +9,19 @@ import importlib.util
 import os
 
 import pytest
-from helpers import make_model
 
-import glinfer
 from glinfer._session import devices
+from support.environment import (
+    AT_LEAST_LIMITS,
+    BACKENDS,
+    CANNOT_OPEN,
+    COMPUTE_BACKENDS,
+    DRIVERS,
+    FRAGMENT_BACKENDS,
+    require,
+    why_missing,
+)
 
-BACKENDS = os.environ.get("GLINFER_TEST_BACKENDS", "numpy gl wgpu webgl1 webgl2 gl33").replace(",", " ").split()
-AT_LEAST_LIMITS = os.environ.get("GLINFER_TEST_LIMITS") == "least"
-SOAK = bool(os.environ.get("GLINFER_TEST_SOAK"))
-DRIVERS = "libegl1 libgl1 libgles2 libgl1-mesa-dri libvulkan1 mesa-vulkan-drivers"
-CANNOT_OPEN = "cannot open here"
 WEBGPU = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 2**27, "buffer_bytes": 2**28}
 WEBGL1 = {"samplers": 8, "max_texture_size": 64, "render_targets": 1, "float_textures": False, "half_textures": False}
 ENFORCED_BY_WGPU = {
@@ -58,49 +61,17 @@ def own_disk_cache(tmp_path_factory):
         yield
 
 
-@functools.cache
-def why_missing(name):
-    try:
-        glinfer.InferenceSession(make_model("y = Relu(x)", {"x": ("float32", [1])}), backend=name).close()
-    except glinfer.GlinferError as error:
-        return f"{name} {CANNOT_OPEN}: {error}"
-    return None
-
-
-def missing(reason):
-    """Skip, except in CI, where nothing may be missing."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def require_download(repository, filename):
-    """The path of a file from Hugging Face."""
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(repository, filename)
-    except Exception as error:
-        missing(f"cannot download {filename} of {repository}: {type(error).__name__}")
-
-
-def require(name):
-    if name not in BACKENDS:
-        pytest.skip(f"{name} is not in GLINFER_TEST_BACKENDS")
-    if reason := why_missing(name):
-        missing(reason)
-    return name
-
-
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return require(request.param)
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name in ("gl", "wgpu")])
+@pytest.fixture(params=[name for name in BACKENDS if name in COMPUTE_BACKENDS])
 def compute_backend(request):
     return require(request.param)
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name in ("webgl1", "webgl2", "gl33")])
+@pytest.fixture(params=[name for name in BACKENDS if name in FRAGMENT_BACKENDS])
 def fragment_backend(request):
     return require(request.param)
 

@@ -30,7 +30,7 @@ The suite runs every case on `numpy` and `gl`, and a fixed sample on the other b
 differs from the recorded one fails the suite, even if it got better.
 
 ```sh
-GLINFER_TEST_NODE_CASES=all pytest tests/test_node_cases.py   # every case on every backend
+GLINFER_TEST_NODE_CASES=all pytest tests/node_cases/test_node_cases.py   # every case on every backend
 cd tests && python -m node_cases gl wgpu                      # record these backends again, and write this page
 ```
 
@@ -58,11 +58,11 @@ python benchmarks/agreement.py FOLDER gl wgpu   # FOLDER holds each NAME.onnx, a
 ```
 
 After three lengths, MiniLM on `gl` made one plan over 100 new lengths, and distilgpt2 none over 100 tokens. Each run
-was one replay. `tests/test_transformers.py` counts the same for small models of both kinds.
+was one replay. `tests/whole_models/test_transformers.py` counts the same for small models of both kinds.
 
-Two seeded tests build random graphs. `tests/test_differential.py` compares fused graphs of changing sizes with
-onnxruntime, and `tests/test_compositions.py` looks for faults of shader compilers. `GLINFER_TEST_SEEDS=1000:3000`
-runs other seeds.
+Two seeded tests build random graphs. `tests/whole_models/test_differential.py` compares fused graphs of changing sizes
+with onnxruntime, and `tests/core/codegen/test_compositions.py` looks for faults of shader compilers.
+`GLINFER_TEST_SEEDS=1000:3000` runs other seeds.
 
 ## Where onnxruntime gives another result
 

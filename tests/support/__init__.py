@@ -1,0 +1,1 @@
+"""What the tests share: small models, oracles, and the backends that this machine has."""

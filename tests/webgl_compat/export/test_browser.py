@@ -1,0 +1,176 @@
+"""Exported models under real WebGL 1 and WebGL 2, in one Chromium for each. It also refuses shaders that Mesa takes."""
+
+import base64
+import os
+import traceback
+
+import numpy as np
+import onnx
+import pytest
+
+from glinfer._cli import main
+from support.browser_models import SAMPLES
+from support.chromium import CHROMIUM, run_module
+from support.environment import BACKENDS, ROOT
+from support.exact_math import EVERYWHERE, WIDE, table
+from support.models import assert_close, make_model, noise, onnxruntime_run
+
+TARGETS = [name for name in BACKENDS if name in ("webgl1", "webgl2")]
+SMALL_DEVICES = {
+    "small_textures": ["max_texture_size=32", "samplers=8"],
+    "more_textures_than_samplers": ["max_texture_size=16", "samplers=8"],
+    "no_float_targets": ["float_targets=0"],
+}
+AWKWARD_NAMES = ["</script><img src=x>", "a\"b'`${c}\\ */ é\u2028", "__proto__"]
+LOOKUP_FEEDS = {"x": noise(3, 2), "i": np.int64([2, -3])}
+LOOKED_UP = LOOKUP_FEEDS["x"][[2, 0]].ravel().tolist()
+
+
+def awkwardly_named():
+    model = make_model("y = Sub(a, b)", {"a": noise(2), "b": noise(2)})
+    graph, (a, b, y) = model.graph, AWKWARD_NAMES
+    graph.input[0].name, graph.input[1].name, graph.output[0].name = a, b, y
+    graph.node[0].CopyFrom(onnx.helper.make_node("Sub", [a, b], [y], name=f"{a}\n{b}"))
+    return model
+
+
+def encoded(feeds):
+    return {name: [str(x.dtype), base64.b64encode(x.tobytes()).decode()] for name, x in feeds.items()}
+
+
+class Visit:
+    """Exports models, has the page do jobs with them, and keeps the outcomes."""
+
+    def __init__(self, folder, target):
+        self.folder, self.target, self.jobs, self.outcomes = folder, target, {}, {}
+
+    def export(self, name, model, *runs, limits=()):
+        path = self.folder / f"{name}.onnx"
+        onnx.save(model, path)
+        options = [f"--limit={limit}" for limit in limits]
+        try:
+            assert main(["export", str(path), "--target", self.target, "-o", str(self.folder / name), *options]) == 0
+        except Exception:  # it fails this model's tests, and not all
+            self.outcomes[name] = {"error": traceback.format_exc()}
+        else:
+            self.job(name, "run", name, *runs)
+
+    def job(self, name, kind, folder, *runs, **more):
+        self.jobs[name] = {"kind": kind, "folder": folder, "target": self.target, "runs": [*map(encoded, runs)], **more}
+
+    def open(self):
+        page = ROOT / "tests/support/browser_page.mjs"
+        self.outcomes |= run_module(self.folder, page, self.jobs, "swiftshader", timeout=300)
+
+    def __getitem__(self, name):
+        assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
+        return self.outcomes[name]["value"]
+
+    def outputs(self, name, run=0):
+        result = self[name][run]
+        assert not isinstance(result, str), result
+        return [np.frombuffer(base64.b64decode(data), dtype).reshape(dims) for _, (dtype, dims, data) in result]
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def visit(request, tmp_path_factory):
+    if CHROMIUM is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    visit = Visit(tmp_path_factory.mktemp("site"), request.param)
+    for name, (model, feeds) in SAMPLES.items():
+        visit.export(name, model, feeds)
+    for name in [*EVERYWHERE, *(WIDE if visit.target == "webgl2" else ())]:
+        visit.export(name, table(name).model(), table(name).feeds)
+    network, image = SAMPLES["network"]
+    visit.job("twice", "run", "network", image, {"x": -image["x"]})
+    visit.job("fewest_targets", "run", "network", image, renderTargets=1 if visit.target == "webgl1" else 4)
+    for name, limits in SMALL_DEVICES.items():
+        visit.export(name, network, image, limits=limits)
+
+    indices = [LOOKUP_FEEDS | {"i": np.int64(i)} for i in ([0, 3], [-4, 0], [2**32, 0], [2, -3])]
+    visit.export("lookup", make_model("y = Gather(x, i)", LOOKUP_FEEDS), *indices)
+    visit.export("computed_lookup", make_model("j = Neg(i) k = Neg(j) y = Gather(x, k)", LOOKUP_FEEDS), *indices)
+    for kind in ("feeds", "life", "worker"):
+        visit.job(kind, kind, "lookup", LOOKUP_FEEDS)
+    numbers = [{"x": np.int32([n])} for n in (2**24 + 1, 4097, 4095)]
+    visit.export("square", make_model("y = Mul(x, x)", numbers[0]), *numbers)
+    visit.export("names", awkwardly_named(), dict(zip(AWKWARD_NAMES, np.float32([[5, 7], [1, 2]]), strict=False)))
+    visit.job("page", "page", "names")
+    visit.open()
+    return visit
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_operators_match_onnxruntime(visit, name):
+    assert_close(visit.outputs(name), onnxruntime_run(*SAMPLES[name]))
+
+
+@pytest.mark.parametrize("name", EVERYWHERE)
+def test_math_is_numpys(visit, name):
+    table(name).check(visit.outputs(name))
+
+
+def test_wide_integers_are_exact_or_reject(visit):
+    if visit.target == "webgl1":
+        too_large, overflowing, _ = visit["square"]
+        assert "16777217" in too_large
+        assert "Mul" in overflowing and "2^24" in overflowing
+    else:
+        for name in WIDE:
+            table(name).check(visit.outputs(name))
+    assert_close(visit.outputs("square", 2), [np.int32([4095**2])])
+
+
+@pytest.mark.parametrize("name", ["fewest_targets", *SMALL_DEVICES])
+def test_lesser_devices(visit, name):
+    assert_close(visit.outputs(name), onnxruntime_run(*SAMPLES["network"]))
+
+
+def test_runs_do_not_disturb_each_other(visit):
+    model, feeds = SAMPLES["network"]
+    assert_close(visit.outputs("twice", 0), onnxruntime_run(model, feeds))
+    assert_close(visit.outputs("twice", 1), onnxruntime_run(model, {"x": -feeds["x"]}))
+
+
+@pytest.mark.parametrize("name", ["lookup", "computed_lookup"])
+def test_an_index_out_of_range_rejects(visit, name):
+    above, below, huge, _ = visit[name]
+    assert "Gather" in above and "index 3 is out of range" in above
+    assert "index -4 is out of range" in below
+    assert "4294967296" in huge
+    assert visit.outputs(name, 3)[0].ravel().tolist() == LOOKED_UP
+
+
+def test_feeds_are_converted_or_explained(visit):
+    outcome = visit["feeds"]
+    assert outcome["typed"] == outcome["plain"] == outcome["otherTypes"] == LOOKED_UP
+    assert '"i" is missing' in outcome["missing"]
+    assert 'no input "z"' in outcome["unknown"]
+    assert "6 elements in the shape [3,2], not 5" in outcome["short"]
+    assert "not 6 in [2,3]" in outcome["transposed"]
+    assert "must be a Float32Array" in outcome["pixels"]
+    assert "element 1" in outcome["fraction"]
+
+
+def test_a_lost_context_rejects_until_the_model_is_loaded_again(visit):
+    outcome = visit["life"]
+    assert "context was lost" in outcome["lost"]
+    assert "context was lost" in outcome["restored"]
+    assert "disposed" in outcome["disposed"]
+    assert outcome["reloaded"] == LOOKED_UP
+
+
+def test_wrong_weights_reject(visit):
+    assert "another export's" in visit["life"]["stale"]
+    assert "status 404" in visit["life"]["absent"]
+
+
+def test_it_runs_in_a_worker(visit):
+    assert visit["worker"] == LOOKED_UP
+
+
+def test_names_stay_text_and_the_page_times_the_model(visit):
+    assert visit["names"][0][0][0] == "__proto__"
+    assert_close(visit.outputs("names"), [np.float32([4, 5])])
+    assert all(name in visit["page"]["text"] for name in [*AWKWARD_NAMES, "median of 10 runs"])
+    assert visit["page"]["elements"] == 0
