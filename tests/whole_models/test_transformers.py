@@ -120,7 +120,7 @@ def work(monkeypatch):
     count(Plan, "__init__", "plans")
     count(Plan, "run", "replays")
     with contextlib.suppress(ImportError):
-        count(importlib.import_module("glinfer_wgpu_gl._driver").Driver, "programs", "compiles")
+        count(importlib.import_module("glinfer_wgpu_gl._runtime.driver").Driver, "programs", "compiles")
     return counts
 
 

@@ -1,9 +1,9 @@
 """The built-in graph passes."""
 
 from glinfer._passes.attention import recognise_attention
+from glinfer._passes.common_subexpressions import share_subexpressions
 from glinfer._passes.concats import extend_concats
 from glinfer._passes.rows import recognise_rows
-from glinfer._passes.sharing import share_subexpressions
 from glinfer._passes.siblings import merge_sibling_products
 from glinfer.hooks import Pass, hookimpl
 

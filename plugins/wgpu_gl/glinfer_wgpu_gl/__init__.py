@@ -9,7 +9,7 @@ from glinfer.hooks import hookimpl
 
 if TYPE_CHECKING:
     from glinfer.backend import Backend, Kernel
-    from glinfer_wgpu_gl._shader import Launch, Shader
+    from glinfer_wgpu_gl._compile.shader import Launch, Shader
 
 __all__ = ["Launch", "Shader"]
 
@@ -17,15 +17,15 @@ __all__ = ["Launch", "Shader"]
 def __getattr__(name: str) -> Any:
     # Nothing heavy is imported with the plugin, since the command line loads every plugin to list its commands.
     if name in __all__:
-        return getattr(importlib.import_module("glinfer_wgpu_gl._shader"), name)
+        return getattr(importlib.import_module("glinfer_wgpu_gl._compile.shader"), name)
     raise AttributeError(f"module 'glinfer_wgpu_gl' has no attribute {name!r}")
 
 
 @hookimpl
 def glinfer_backends() -> list[Backend]:
     from glinfer.backend import Backend
-    from glinfer_wgpu_gl._gl import contexts
-    from glinfer_wgpu_gl._wgpu import adapters
+    from glinfer_wgpu_gl._runtime.gl import contexts
+    from glinfer_wgpu_gl._runtime.wgpu import adapters
 
     return [
         Backend("gl", contexts.devices, contexts.open_device, ("context", "limits"), priority=20),
@@ -35,6 +35,6 @@ def glinfer_backends() -> list[Backend]:
 
 @hookimpl
 def glinfer_kernels() -> list[Kernel]:
-    from glinfer_wgpu_gl._kernels.catalogue import KERNELS
+    from glinfer_wgpu_gl._compile.kernels.catalogue import KERNELS
 
     return KERNELS

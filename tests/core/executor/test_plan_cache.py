@@ -23,8 +23,8 @@ from support.fragment_plans import IMAGE, NETWORK, WEIGHTS
 from support.models import assert_close, make_model, noise, onnxruntime_run
 
 pytest.importorskip("glinfer_wgpu_gl")
-from glinfer_wgpu_gl import _cache
-from glinfer_wgpu_gl._kernels.tilings import Tilings
+from glinfer.backend import cache as _cache
+from glinfer_wgpu_gl._runtime.autotuning import Autotuner
 
 X, W = noise(40, 64), noise(64, 48)
 OPEN_ROWS = {"x": ("float32", ["n", 64])}
@@ -150,7 +150,7 @@ def test_other_settings_have_their_own_plans(compute_backend, options):
 
 def test_a_plan_from_before_tuning_or_from_other_code_is_not_taken(compute_backend, monkeypatch):
     start(PRODUCT, {"x": X}, backend=compute_backend)
-    with mock.patch.object(Tilings, "_read", lambda _: {"1 40 48 64": [[32, 32, 4, 8, 8, 1, 1], 1e-6]}):
+    with mock.patch.object(Autotuner, "_read", lambda _: {"1 40 48 64": [[32, 32, 4, 8, 8, 1, 1], 1e-6]}):
         assert start(PRODUCT, {"x": X}, backend=compute_backend).planned
     monkeypatch.setattr(archive, "_source_digest", lambda _: "another")
     assert start(PRODUCT, {"x": X}, backend=compute_backend).planned
@@ -234,7 +234,7 @@ def test_a_file_cannot_name_a_function_to_call(compute_backend, tmp_path, monkey
             return os.mkdir, (str(tmp_path / "made"),)
 
     monkeypatch.setattr(_cache.DiskCache, "read", lambda self, key: zlib.compress(pickle.dumps(Touch())))
-    monkeypatch.setattr(Tilings, "_read", lambda _: {})
+    monkeypatch.setattr(Autotuner, "_read", lambda _: {})
     assert_close(start(PRODUCT, {"x": X}, backend=compute_backend).results[0], [X @ W])
     assert not (tmp_path / "made").exists()
     for name in (b"glinfer._executor.archive\nPath", b"glinfer._executor.archive\nos.mkdir", b"glinfer._cli\nmain"):

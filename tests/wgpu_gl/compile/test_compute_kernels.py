@@ -14,7 +14,7 @@ from glinfer.backend import Kernel
 from support.compute_plans import LARGE_GPU, run
 from support.models import assert_close, make_model, noise, onnxruntime_run
 
-tilings = pytest.importorskip("glinfer_wgpu_gl._kernels.tilings")
+tilings = pytest.importorskip("glinfer_wgpu_gl._compile.kernels.tilings")
 
 ALL_TILINGS = tilings.SHAPES + tilings.SHALLOW_SHAPES
 SMALL_GPU = {"cores": 3, "invocations": 256, "shared_bytes": 16384, "bindings": 8}
@@ -51,7 +51,7 @@ def compare(backend, kernel, body, feeds, constants=None, limits=LARGE_GPU, inpu
 @pytest.mark.parametrize("number", range(len(ALL_TILINGS)))
 def test_every_tiling(compute_backend, number):
     tiling = dataclasses.replace(ALL_TILINGS[number], splits=(1, 3)[number % 2])
-    with mock.patch.object(tilings.Tilings, "choose", return_value=tiling):
+    with mock.patch("glinfer_wgpu_gl._compile.kernels.products.choose_tiling", return_value=tiling):
         feeds, constants = {"a": noise(131, 203)}, {"b": noise(203, 133), "c": noise(133)}
         compare(compute_backend, "tiled product", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants)
 
@@ -207,7 +207,7 @@ def test_one_schedule_loads_on_devices_of_other_settings(compute_backend):
 
 
 def test_a_strangers_kernel_is_built_for_each_step(compute_backend):
-    from glinfer_wgpu_gl._kernels import maps
+    from glinfer_wgpu_gl._compile.kernels import maps
 
     built = []
     kernel = Kernel("own", ir.Map, ("gl", "wgpu"), lambda *a: built.append(a) or maps.build(*a), priority=9)

@@ -193,7 +193,7 @@ def test_commands_recorded_ahead_serve_only_a_run_of_the_same_kind(compute_backe
 def test_types_of_c_are_parsed_briefly_to_the_same_result():
     import cffi
 
-    from glinfer_wgpu_gl._wgpu.parsing import parse_briefly
+    from glinfer_wgpu_gl._runtime.wgpu.parsing import parse_briefly
 
     plain, brief = cffi.FFI(), cffi.FFI()
     for ffi in (plain, brief):

@@ -1,5 +1,6 @@
 """`glinfer tune`, and the disk cache that keeps its results and compiled programs."""
 
+import dataclasses
 import json
 import threading
 from unittest import mock
@@ -14,8 +15,8 @@ from glinfer.backend import DeviceInfo
 from support.models import assert_close, make_model, noise
 
 pytest.importorskip("glinfer_wgpu_gl")
-from glinfer_wgpu_gl._cache import DiskCache
-from glinfer_wgpu_gl._kernels.tilings import Tilings
+from glinfer.backend import DiskCache
+from glinfer_wgpu_gl._runtime.autotuning import Autotuner
 
 A, B = noise(40, 64), noise(64, 48)
 MODEL = make_model("y = MatMul(a, b)", {"a": A}, {"b": B})
@@ -33,18 +34,18 @@ def tiling_taken(backend):
         steps = []
         session._context.watcher = lambda plan, *_: steps.extend(plan.schedule.steps)
         assert_close(session.run(None, {"a": A}), [A @ B])
-    return steps[0].primitive.tiling
+    return dataclasses.astuple(steps[0].primitive.tiling)
 
 
 def tune_with_clock(backend, seconds_by_trial):
     """Tune as if the product took the given times, and give the tilings that were tried."""
-    tried, record = {}, Tilings.record
+    tried, record = {}, Autotuner.record
 
-    def with_clock(self, timed):
-        tried[self.trial] = timed[0][0].primitive.tiling
-        record(self, [(step, seconds_by_trial[self.trial] * (n == 0)) for n, (step, _) in enumerate(timed)])
+    def with_clock(self, trial, seconds):
+        ((_, tried[trial]),) = seconds
+        record(self, trial, dict.fromkeys(seconds, seconds_by_trial[trial]))
 
-    with mock.patch.object(Tilings, "record", with_clock):
+    with mock.patch.object(Autotuner, "record", with_clock):
         diagnostics.tune(MODEL, backend=backend, trials=len(seconds_by_trial))
     return tried
 

@@ -52,7 +52,7 @@ def names_in_use(context):
 @pytest.fixture
 def transfers(monkeypatch):
     """The arrays that go between the host and the device, other than weights."""
-    from glinfer_wgpu_gl._driver import Transfer
+    from glinfer_wgpu_gl._runtime.driver import Transfer
 
     arrays, make = [], Transfer.__new__
     monkeypatch.setattr(Transfer, "__new__", lambda *fields: arrays.append(fields[2]) or make(*fields))

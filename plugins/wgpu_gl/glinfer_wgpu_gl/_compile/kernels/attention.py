@@ -1,0 +1,217 @@
+"""Attention with no score matrix in memory: keys pass by in tiles, under a running maximum and a running sum."""
+
+from collections.abc import Iterator, Sequence
+
+from glinfer import dtypes, ir
+from glinfer import tensor as T
+from glinfer.backend import Step
+from glinfer.ir import Expr, Size, Tensor
+from glinfer_wgpu_gl._compile.kernels.workgroup import places_in_tile
+from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, lanes_of
+from glinfer_wgpu_gl._target import MAX_ITERATIONS, Target
+
+#: Eight threads share a query. Each scores four keys of a tile, and sums every eighth vector of the result.
+_TEAM = 8
+_KEYS = 4 * _TEAM
+#: Teams in a workgroup and queries for each, largest first.
+_SHAPES = ((16, 4), (16, 2), (16, 1), (8, 1), (4, 1))
+_LOWEST = "-3.4028234e38"
+
+
+def fits(tensor: Tensor, target: Target) -> bool:
+    source = tensor.source
+    assert isinstance(source, T.Attention)
+    widths = source.q.shape[-1], source.v.shape[-1]
+    # A few queries, as in decoding, are better spread over the keys by the expansion's matrix-vector products.
+    if ir.hint(tensor.shape[-2]) < 4 or not all(isinstance(n, int) and n <= 128 for n in widths):
+        return False
+    return _shape_for(source, target) is not None and source.k.shape[-2] <= 4 * MAX_ITERATIONS
+
+
+def _pitch(width: Size) -> int:
+    """Vectors in a row of a tile. An odd number keeps neighbouring rows in different banks."""
+    return (int(width) + 3) // 4 | 1
+
+
+def _shape_for(source: T.Attention, target: Target) -> tuple[int, int] | None:
+    depth, width = _pitch(source.q.shape[-1]), _pitch(source.v.shape[-1])
+    queries, heads = ir.hint(source.q.shape[-2]), ir.hint(ir.product(source.q.shape[:-2]))
+    fitting = [
+        (teams, each)
+        for teams, each in _SHAPES
+        if 16 * (teams * each * (depth + _TEAM + 1 + _TEAM // 4) + _KEYS * max(depth, width))
+        <= target.limits.shared_bytes
+    ]
+    for teams, each in fitting:
+        tiles = -(-queries // (teams * each))
+        if each == 1 or (heads * tiles >= 2 * target.limits.cores and tiles * teams * each <= 1.2 * queries):
+            return teams, each
+    return None
+
+
+def build(step: Step, target: Target) -> Launch:
+    shape = _shape_for(step.primitive, target)
+    assert shape is not None
+    return _Writer(step, *shape).launch()
+
+
+class _Writer:
+    def __init__(self, step: Step, teams: int, each: int) -> None:
+        self.step, self.teams, self.own = step, teams, range(each)
+        self.source: T.Attention = step.primitive
+        *self.batch_shape, self.queries, width = step.output.shape
+        self.keys, self.heads = self.source.k.shape[-2], ir.product(self.batch_shape)
+        self.depth_quads, self.width_quads = (int(ir.ceil_div(n, 4)) for n in (self.source.q.shape[-1], width))
+        self.depth_pitch, self.width_pitch = _pitch(self.source.q.shape[-1]), _pitch(width)
+        self.parts = range(-(-self.width_quads // _TEAM))
+        self.threads, self.tile = teams * _TEAM, teams * each
+        self.shader = Shader(step, self.threads)
+        self.batch = ir.unflatten(ir.variable("head", self.heads), self.batch_shape)
+
+    def launch(self) -> Launch:
+        shader, source = self.shader, self.source
+        shader.shared("query_tile", "vec4", self.tile * self.depth_pitch)
+        shader.shared("passing", "vec4", _KEYS * max(self.depth_pitch, self.width_pitch))
+        shader.shared("weights", "vec4", self.tile * (_TEAM + 1))
+        shader.shared("exchange", "float", self.tile * _TEAM)
+        for name, operand in (("query", source.q), ("key", source.k), ("value", source.v)):
+            self._define_load(name, operand)
+        self._define_score()
+        tiles = ir.ceil_div(self.queries, self.tile)
+        with shader.main(self.heads * tiles):
+            head, tile = ir.unflatten(ir.variable("group", self.heads * tiles), (self.heads, tiles))
+            shader.line(f"int head = {shader.value(head)};")
+            shader.line(f"int first_query = {shader.value(tile * self.tile)};")
+            shader.line(f"int team = thread >> 3u;\nint member = thread & {_TEAM - 1};")
+            self._fetch("query", "first_query", self.tile, self.depth_quads)
+            self._fetch("key", "0", _KEYS, self.depth_quads)
+            self._place("query_tile", "query", self.tile, self.depth_quads, self.depth_pitch)
+            for i in self.own:
+                shader.line(f"int row{i} = team + {i * self.teams};\nfloat peak{i} = {_LOWEST};\nfloat total{i} = 0.0;")
+                for j in self.parts:
+                    shader.line(f"vec4 sum{i}_{j} = vec4(0.0);")
+            with shader.block(f"for (int first_key = 0; first_key < {shader.size(self.keys)}; first_key += {_KEYS})"):
+                self._score_keys()
+                self._weigh()
+                self._add_values()
+            self._finish()
+        return shader.launch(2 * self.heads * self.queries * self.keys * (source.q.shape[-1] + source.v.shape[-1]))
+
+    def _define_load(self, name: str, operand: Tensor) -> None:
+        shader, (count, width) = self.shader, operand.shape[-2:]
+        with shader.block(f"vec4 load_{name}(int head, int any_row, int quad)"):
+            row = shader.index("row", f"min(any_row, {shader.size(count - 1)})", count)
+            columns = [ir.variable("quad", ir.ceil_div(width, 4)) * 4 + lane for lane in range(4)]
+            elements = [
+                ir.apply("where", i < width, self.step.read(operand, (*self.batch, row, i)), 0) for i in columns
+            ]
+            shader.line(f"return {shader.quad(elements)};")
+        shader.line("")
+
+    def _define_score(self) -> None:
+        shader, source = self.shader, self.source
+        with shader.block("float score_of(int head, int any_query, int any_key, float product)"):
+            query = shader.index("query", f"min(any_query, {shader.size(self.queries - 1)})", self.queries)
+            at = (*self.batch, query, shader.index("key", f"min(any_key, {shader.size(self.keys - 1)})", self.keys))
+            score = ir.placeholder("product", dtypes.FLOAT32) * source.scale
+            if source.keep is not None:
+                score = ir.apply("where", self.step.read(source.keep, at), score, source.fill)
+            if source.bias is not None:
+                score = score + self.step.read(source.bias, at)
+            shader.line(f"return any_key < {shader.size(self.keys)} ? {shader.value(score)} : -infinity_float();")
+        shader.line("")
+
+    def _shares(self, rows: int, quads: int) -> Iterator[tuple[int, str, str]]:
+        """The vectors of a tile that a thread carries: a number, a row and a place in it."""
+        for n, (row, quad) in enumerate(places_in_tile(rows, quads, self.threads)):
+            yield n, self.shader.value(row), self.shader.value(quad)
+
+    def _fetch(self, operand: str, first: str, rows: int, quads: int, declare: bool = True) -> None:
+        for n, row, quad in self._shares(rows, quads):
+            self.shader.line(f"{'vec4 ' * declare}{operand}{n} = load_{operand}(head, {first} + {row}, {quad});")
+
+    def _place(self, array: str, operand: str, rows: int, quads: int, pitch: int) -> None:
+        for n, row, quad in self._shares(rows, quads):
+            self.shader.line(f"{array}[{row} * {pitch} + {quad}] = {operand}{n};")
+
+    def _score_keys(self) -> None:
+        shader = self.shader
+        self._place("passing", "key", _KEYS, self.depth_quads, self.depth_pitch)
+        shader.line("barrier();\n// The values are on their way while the keys are scored, and then the next keys.")
+        self._fetch("value", "first_key", _KEYS, self.width_quads)
+        for i in self.own:
+            shader.line(f"vec4 scores{i} = vec4(0.0);")
+        for quad in range(self.depth_quads):
+            with shader.block(""):
+                for n in range(4):
+                    shader.line(
+                        f"vec4 k{n} = passing[member * {self.depth_pitch} + {n * _TEAM * self.depth_pitch + quad}];"
+                    )
+                for i in self.own:
+                    shader.line(f"vec4 q{i} = query_tile[row{i} * {self.depth_pitch} + {quad}];")
+                    for lane in LANES:
+                        shader.line(f"scores{i} += q{i}.{lane} * vec4({', '.join(f'k{n}.{lane}' for n in range(4))});")
+        for i in self.own:
+            scored = (
+                f"score_of(head, first_query + row{i}, first_key + member + {n * _TEAM}, scores{i}.{lane})"
+                for n, lane in enumerate(LANES)
+            )
+            shader.line(f"scores{i} = vec4({', '.join(scored)});")
+            highest = f"max(max(scores{i}.x, scores{i}.y), max(scores{i}.z, scores{i}.w))"
+            shader.line(f"exchange[row{i} * {_TEAM} + member] = {highest};")
+        shader.line("barrier();")
+
+    def _weigh(self) -> None:
+        shader = self.shader
+        for n, row, _ in self._shares(_KEYS, self.width_quads):
+            shader.line(f"value{n} = first_key + {row} < {shader.size(self.keys)} ? value{n} : vec4(0.0);")
+        self._place("passing", "value", _KEYS, self.width_quads, self.width_pitch)
+        self._fetch("key", f"first_key + {_KEYS}", _KEYS, self.depth_quads, declare=False)
+        for i in self.own:
+            with shader.block(""):
+                shader.line(f"float peak = peak{i};")
+                for member in range(_TEAM):
+                    shader.line(f"peak = max(peak, exchange[row{i} * {_TEAM} + {member}]);")
+                shader.line(f"float fading = exp(peak{i} - peak);\nvec4 weight = exp(scores{i} - vec4(peak));")
+                shader.line(
+                    f"peak{i} = peak;\ntotal{i} = total{i} * fading + weight.x + weight.y + weight.z + weight.w;"
+                )
+                shader.line(f"weights[row{i} * {_TEAM + 1} + member] = weight;")
+                for j in self.parts:
+                    shader.line(f"sum{i}_{j} *= fading;")
+        shader.line("barrier();")
+
+    def _add_values(self) -> None:
+        shader = self.shader
+        quads = [shader.let("int", f"min(member + {j * _TEAM}, {self.width_quads - 1})") for j in self.parts]
+        for member in range(_TEAM):
+            with shader.block(""):
+                for i in self.own:
+                    shader.line(f"vec4 w{i} = weights[row{i} * {_TEAM + 1} + {member}];")
+                for n, lane in enumerate(LANES):
+                    for j in self.parts:
+                        shader.line(f"vec4 u{n}_{j} = passing[{(member + n * _TEAM) * self.width_pitch} + {quads[j]}];")
+                        for i in self.own:
+                            shader.line(f"sum{i}_{j} += w{i}.{lane} * u{n}_{j};")
+        shader.line("barrier();")
+
+    def _finish(self) -> None:
+        shader = self.shader
+        for i in self.own:
+            shader.line(f"exchange[row{i} * {_TEAM} + member] = total{i};")
+        shader.line("barrier();")
+        masked = "vec4(0.0)" if self.source.zero_if_masked else "vec4(nan_float())"
+        for i in self.own:
+            shader.line(f"total{i} = {' + '.join(f'exchange[row{i} * {_TEAM} + {n}]' for n in range(_TEAM))};")
+            for j in self.parts:
+                inside = (
+                    f"first_query + row{i} < {shader.size(self.queries)} && member + {j * _TEAM} < {self.width_quads}"
+                )
+                with shader.block(f"if ({inside})"):
+                    query = shader.index("query", f"first_query + row{i}", self.queries)
+                    quad = shader.index("quad", f"member + {j * _TEAM}", self.width_quads)
+                    shader.line(f"vec4 mixed = total{i} > 0.0 ? sum{i}_{j} / total{i} : {masked};")
+                    shader.store_quad(self._indices(query, quad), lanes_of("mixed", dtypes.FLOAT32))
+
+    def _indices(self, query: Expr, quad: Expr) -> list[Sequence[Expr]]:
+        return [(*self.batch, query, quad * 4 + lane) for lane in range(4)]

@@ -1,0 +1,33 @@
+"""Which kernel serves which primitive. What has none here runs as its plain expansion."""
+
+from collections.abc import Callable
+from typing import Any
+
+from glinfer import tensor as T
+from glinfer.backend import Kernel
+from glinfer.ir import Map, Primitive, Reduce
+from glinfer_wgpu_gl._compile.kernels import attention, convolutions, gemm, maps, products, reductions, rows
+from glinfer_wgpu_gl._compile.kernels.tilings import Gemm
+
+
+def _kernel(name: str, primitive: type[Primitive], priority: int = 0, **functions: Callable[..., Any]) -> Kernel:
+    """A kernel whose functions are given the device's Target, and so can know nothing else of it."""
+    given = {role: _on_target(function) for role, function in functions.items()}
+    return Kernel(name, primitive, ("gl", "gles", "wgpu"), priority=priority, **given)
+
+
+def _on_target(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda subject, device: function(subject, device.target)
+
+
+KERNELS = [
+    _kernel("map", Map, build=maps.build),
+    _kernel("reduce", Reduce, build=reductions.build),
+    _kernel("reduce in two stages", Reduce, rewrite=reductions.in_two_stages, applies=reductions.is_long, priority=1),
+    _kernel("product", T.MatMul, rewrite=products.rewrite),
+    _kernel("tiled product", Gemm, build=gemm.build),
+    _kernel("convolution", T.Conv, rewrite=convolutions.rewrite),
+    _kernel("softmax", T.Softmax, build=rows.build_softmax, applies=rows.fits),
+    _kernel("norm", T.Norm, build=rows.build_norm, applies=rows.fits),
+    _kernel("attention", T.Attention, build=attention.build, applies=attention.fits),
+]

@@ -1,0 +1,110 @@
+"""Softmax and Norm: a team of threads reads a row once, and keeps it in registers."""
+
+from collections.abc import Callable
+
+from glinfer import dtypes, ir
+from glinfer.backend import Step
+from glinfer.ir import Expr, Tensor
+from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, power_of_two
+from glinfer_wgpu_gl._compile.shader import Launch, Shader, lanes_of
+from glinfer_wgpu_gl._target import Target
+
+_MAX_TEAM = 256
+_MAX_QUADS = 8  # for each thread
+
+
+def fits(tensor: Tensor, target: Target) -> bool:
+    return ir.upper_bound(tensor.shape[-1]) <= 4 * _MAX_TEAM * _MAX_QUADS
+
+
+class _Rows:
+    """The part that both kernels share. Each thread holds the vectors `held`, padded past the row's end."""
+
+    def __init__(self, step: Step, target: Target) -> None:
+        self.step, self.length = step, step.output.shape[-1]
+        self.count = ir.product(step.output.shape[:-1])
+        self.quads = ir.ceil_div(self.length, 4)
+        plentiful = ir.hint(self.count) >= 8 * target.limits.cores
+        team = power_of_two(-(-ir.hint(self.quads) // (4 if plentiful else 1)))
+        self.team = min(max(team, power_of_two(-(-ir.upper_bound(self.quads) // _MAX_QUADS))), _MAX_TEAM)
+        self.threads = max(self.team, 64)
+        self.held = [f"held{n}" for n in range(-(-ir.upper_bound(self.quads) // self.team))]
+        self.shader = Shader(step, self.threads)
+
+    def launch(self, padding: float, work: Callable[[], str]) -> Launch:
+        """`work` prints what changes `held`, and gives the factor by which to scale them."""
+        shader, teams = self.shader, self.threads // self.team
+        with shader.main(ir.ceil_div(self.count, teams)):
+            shader.line(f"int any_row = group * {teams} + (thread >> {self.team.bit_length() - 1}u);")
+            row = shader.index("row", f"min(any_row, {shader.size(self.count - 1)})", self.count)
+            shader.index("member", f"thread & {self.team - 1}", self.team)
+            outer = ir.unflatten(row, self.step.output.shape[:-1])
+            for name in self.held:
+                shader.line(f"vec4 {name} = vec4({shader.literal(padding, dtypes.FLOAT32)});")
+            self.update(lambda name, at: [self.step.read(self.step.primitive.x, (*outer, i)) for i in at], padding)
+            shader.line(f"float scale = {work()};")
+            with shader.block(f"if (any_row < {shader.size(self.count)})"):
+                self._each(lambda name, at: shader.store_quad([(*outer, i) for i in at], self._scaled(name)))
+        return shader.launch(8 * self.step.output.size)
+
+    def update(self, values: Callable[[str, list[Expr]], list[Expr]], padding: float) -> None:
+        def assign(name: str, at: list[Expr]) -> None:
+            padded = [ir.apply("where", i < self.length, x, padding) for i, x in zip(at, values(name, at), strict=True)]
+            self.shader.line(f"{name} = {self.shader.quad(padded)};")
+
+        self._each(assign)
+
+    def across(self, name: str, vectors: list[str], combine: Callable[[str, str], str]) -> None:
+        """Declare a float that combines some vectors' elements over the whole row."""
+        shader = self.shader
+        shader.line(f"vec4 {name}s = {vectors[0]};")
+        for vector in vectors[1:]:
+            shader.line(f"{name}s = {combine(f'{name}s', vector)};")
+        shader.line(
+            f"float {name} = {combine(combine(f'{name}s.x', f'{name}s.y'), combine(f'{name}s.z', f'{name}s.w'))};"
+        )
+        combine_across(shader, [name], "float", combine, self.team, 1, self.threads)
+
+    def _scaled(self, name: str) -> list[Expr]:
+        return [lane * ir.placeholder("scale", dtypes.FLOAT32) for lane in lanes_of(name, dtypes.FLOAT32)]
+
+    def _each(self, action: Callable[[str, list[Expr]], None]) -> None:
+        shader = self.shader
+        for n, name in enumerate(self.held):
+            with shader.block(f"if (member + {n * self.team} < {shader.size(self.quads)})"):
+                quad = shader.index("quad", f"member + {n * self.team}", self.quads)
+                action(name, [quad * 4 + lane for lane in range(4)])
+
+
+def _sum(a: str, b: str) -> str:
+    return f"({a} + {b})"
+
+
+def build_softmax(step: Step, target: Target) -> Launch:
+    rows = _Rows(step, target)
+
+    def work() -> str:
+        rows.across("peak", rows.held, lambda a, b: f"max({a}, {b})")
+        for name in rows.held:
+            rows.shader.line(f"{name} = exp({name} - vec4(peak));")
+        rows.across("total", rows.held, _sum)
+        return "1.0 / total"
+
+    return rows.launch(float("-inf"), work)
+
+
+def build_norm(step: Step, target: Target) -> Launch:
+    rows = _Rows(step, target)
+    shader = rows.shader
+
+    def work() -> str:
+        length = f"float({shader.size(rows.length)})"
+        if step.primitive.centered:
+            rows.across("total", rows.held, _sum)
+            shader.line(f"float mean = div_float(total, {length});")
+            mean = ir.placeholder("mean", dtypes.FLOAT32)
+            rows.update(lambda name, _: [lane - mean for lane in lanes_of(name, dtypes.FLOAT32)], 0.0)
+        rows.across("square", [f"{name} * {name}" for name in rows.held], _sum)
+        return f"inversesqrt(square / {length} + {shader.literal(step.primitive.epsilon, dtypes.FLOAT32)})"
+
+    return rows.launch(0.0, work)

@@ -1,0 +1,145 @@
+"""How a product is cut into tiles: what `glinfer tune` measured on this device, or else a model of the cost."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from glinfer.ir import Primitive, Size, Tensor
+from glinfer_wgpu_gl._target import Limits, Target
+
+
+class Problem(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def key(self) -> str:
+        """Its name among the results of autotuning."""
+        return " ".join(map(str, self))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int  # of a workgroup's tile
+    columns: int
+    depth: int  # taken at each turn
+    thread_rows: int
+    thread_columns: int
+    slices: int = 1  # teams in a workgroup that share the depth
+    splits: int = 1  # workgroups that share the depth; a second step adds their results
+
+    @property
+    def team(self) -> int:
+        return self.rows // self.thread_rows * (self.columns // self.thread_columns)
+
+    @property
+    def threads(self) -> int:
+        return self.team * self.slices
+
+    @property
+    def a_pitch(self) -> int:
+        """Scalars for four levels of A's tile. The spare ones send neighbouring threads to different banks."""
+        return 4 * self.rows + (8 if self.depth <= 16 else 4)
+
+    @property
+    def a_scalars(self) -> int:
+        return self.depth // 4 * self.a_pitch
+
+    @property
+    def b_vectors(self) -> int:
+        return max(self.depth * self.columns // 4, 4 * self.threads * (self.slices > 1))
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.a_scalars + 16 * self.b_vectors
+
+    def fits(self, limits: Limits) -> bool:
+        return self.threads <= limits.invocations and self.shared_bytes <= limits.shared_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Primitive):
+    """A MatMul whose tiling is chosen."""
+
+    a: Tensor
+    b: Tensor
+    tiling: Tiling
+    problem: Problem
+    #: Whether the result is [rows, *batch, columns], as the channels of a grouped convolution lie.
+    rows_first: bool = False
+
+    def flops_each(self) -> Size:
+        return 2 * self.a.shape[-1]
+
+    def _rereads_little(self, operand: Tensor) -> bool:
+        return operand is self.a
+
+
+SHAPES = (
+    Tiling(64, 128, 16, 8, 8),
+    Tiling(128, 64, 16, 8, 8),
+    Tiling(64, 64, 16, 8, 4),
+    Tiling(64, 32, 16, 4, 4),
+    Tiling(128, 16, 16, 4, 4),
+    Tiling(32, 64, 32, 8, 4, slices=2),
+    Tiling(32, 32, 32, 4, 4, slices=2),
+    Tiling(32, 32, 32, 4, 4, slices=4),
+    Tiling(32, 32, 64, 8, 4, slices=4),
+    Tiling(16, 32, 64, 4, 4, slices=4),
+    Tiling(16, 32, 64, 4, 4, slices=8),
+    Tiling(16, 16, 64, 4, 4, slices=8),
+)
+#: For a software renderer, which compiles these in a fifth of the time, and runs them faster too.
+SHALLOW_SHAPES = (Tiling(64, 64, 4, 8, 8), Tiling(32, 32, 4, 8, 8), Tiling(64, 16, 4, 8, 8), Tiling(8, 64, 4, 4, 8))
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+
+
+def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> float:
+    """A fit to a sweep of tilings on an H100. Elsewhere only its order matters, and `glinfer tune` corrects that."""
+    tiles = math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
+    groups_per_core = math.ceil(problem.batch * tiles * tiling.splits / cores)
+    turns = math.ceil(problem.depth / tiling.splits / tiling.depth)
+    area = tiling.rows * tiling.columns
+    shared_reads = area * tiling.depth * (1 / tiling.thread_rows + 1 / tiling.thread_columns)
+    busy = groups_per_core * (7.7e-6 * shared_reads + 6.4e-5 * (tiling.rows + tiling.columns) * tiling.depth)
+    registers = tiling.threads * (tiling.thread_rows * tiling.thread_columns + 130)
+    side_by_side = max(1, min(32e3 / tiling.shared_bytes, 65536 / registers))
+    waiting = max(1, groups_per_core / side_by_side) * (0.27 + 1.3e-3 * area * tiling.depth / tiling.threads)
+    storing = groups_per_core * 1e-4 * area * (1 + 0.9 * (tiling.slices - 1))
+    partial_sums = tiling.splits * problem.batch * problem.rows * problem.columns
+    adding = 6 + 3e-4 * partial_sums / cores if tiling.splits > 1 else 0
+    return turns * math.hypot(busy, waiting) + storing + adding
+
+
+def _operations(problem: Problem, tiling: Tiling) -> float:
+    """On a CPU, for each level of the depth. A load takes about as long as eight sums."""
+    area = -(-problem.rows // tiling.rows) * tiling.rows * -(-problem.columns // tiling.columns) * tiling.columns
+    return area * (1 + 8 / tiling.rows + 8 / tiling.columns)
+
+
+def choose_tiling(problem: Problem, target: Target) -> Tiling:
+    """The tiling on trial, or else the one that autotuning found, or else the most promising."""
+    candidates, tuning = _ranked(problem, target.limits), target.tuning
+    if tuning.trial is not None:
+        return candidates[min(tuning.trial, len(candidates) - 1)]
+    tuned = tuning.choices.get(problem.key)
+    return next((tiling for tiling in candidates if dataclasses.astuple(tiling) == tuned), candidates[0])
+
+
+@functools.lru_cache(1024)
+def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
+    """The tilings that fit, the most promising first."""
+    if limits.is_a_cpu:
+        return sorted(SHALLOW_SHAPES, key=lambda tiling: _operations(problem, tiling))
+    found = [
+        dataclasses.replace(shape, splits=splits)
+        for shape in SHAPES
+        if shape.fits(limits)
+        for splits in _SPLITS
+        if splits == 1 or problem.depth >= 2 * splits * shape.depth
+    ]
+    return sorted(found, key=lambda tiling: _predicted_microseconds(problem, tiling, limits.cores))

@@ -1,0 +1,154 @@
+"""Writing a compute shader. Kernels write a subset of GLSL, from which both dialects are printed.
+
+The subset: one statement a line, braces always, every declaration initialised, no implicit conversion,
+uint shift counts, and a ternary only as the whole right side of a statement.
+"""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from glinfer import dtypes, ir
+from glinfer.backend import Step
+from glinfer.codegen import Printer
+from glinfer.ir import Expr, Size, Sym, Tensor
+from glinfer_wgpu_gl._compile.storage import scalar_type, vector_type
+
+LANES = "xyzw"
+
+
+@dataclass
+class Access:
+    """How a shader reaches one tensor in memory."""
+
+    name: str
+    singly: bool = False
+    in_quads: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a kernel's `build` returns. `Shader.launch` makes one."""
+
+    code: str
+    threads: int
+    groups: Size
+    flops: Size
+    reads: dict[Tensor, Access]
+    writes: Access
+    shared: dict[str, tuple[str, int]]
+    symbols: tuple[Sym, ...]
+
+
+class Shader(Printer):
+    """A shader for one step. In `main`, `thread` counts within the workgroup and `group` counts workgroups."""
+
+    def __init__(self, step: Step, threads: int) -> None:
+        super().__init__()
+        self._step, self._threads = step, threads
+        self._reads: dict[Tensor, Access] = {}
+        self._writes = Access("result")
+        self._shared: dict[str, tuple[str, int]] = {}
+        self._symbols: dict[Hashable, tuple[int, Sym]] = {}
+        self._groups: Size = 1
+
+    @contextlib.contextmanager
+    def main(self, groups: Size) -> Iterator[None]:
+        """The entry point, run by `groups` workgroups."""
+        self._groups = groups
+        with self.block("void run(int thread, int any_group)"):
+            # A grid may have spare workgroups. They repeat the last one's work, and so still meet its barriers.
+            self.line(f"int group = min(any_group, {self.size(groups - 1)});")
+            yield
+
+    def launch(self, flops: Size = 0) -> Launch:
+        code = "\n".join(self.lines) + "\n"
+        symbols = tuple(symbol for _, symbol in self._symbols.values())
+        parts = self._reads, self._writes, self._shared, symbols
+        return Launch(self.functions(code) + code, self._threads, self._groups, flops, *parts)
+
+    def shared(self, name: str, kind: str, count: int) -> None:
+        """Declare an array in workgroup memory."""
+        self._shared[name] = kind, max(count, self._shared.get(name, (kind, 0))[1])
+
+    def index(self, name: str, code: str, extent: Size) -> Expr:
+        """Declare an int that is promised to lie in `0..extent - 1`, and give it as an index."""
+        self.line(f"int {name} = {code};")
+        return ir.variable(name, extent)
+
+    def quad(self, elements: Sequence[Expr]) -> str:
+        """Code for a vector of four elements."""
+        return f"{vector_type(elements[0].dtype)}({', '.join(map(self._storable, elements))})"
+
+    def store(self, index: Sequence[Expr], value: Expr) -> None:
+        """Apply the epilogue to the primitive's value at an index, and store it."""
+        self._put(index, self._step.result(index, value))
+
+    def store_quad(self, indices: Sequence[Sequence[Expr]], values: Sequence[Expr]) -> None:
+        """Store four neighbours, as one vector where they fill one. Those past the last axis's end are left out."""
+        self._put_quad(indices, [self._step.result(i, value) for i, value in zip(indices, values, strict=True)])
+
+    def _put(self, index: Sequence[Expr], result: Expr) -> None:
+        self._writes.singly = True
+        offset = self.value(ir.flatten(index, self._step.output.shape))
+        self.line(f"result_put({offset}, {self._storable(result)});")
+
+    def _put_quad(self, indices: Sequence[Sequence[Expr]], results: Sequence[Expr]) -> None:
+        output = self._step.output
+        quad, lane = ir.divide(ir.flatten(indices[0], output.shape), 4)
+        whole = all(ir.within(index[-1], output.shape[-1]) for index in indices)
+        if whole and lane is ir.as_index(0) and vector_type(output.dtype):
+            self._writes.in_quads = True
+            self.line(f"result_put_quad({self.value(quad)}, {self.quad(results)});")
+            return
+        for index, result in zip(indices, results, strict=True):
+            with self.only_if(index[-1] < output.shape[-1]):
+                self._put(index, result)
+
+    @contextlib.contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        """A branch, unless the condition is proven."""
+        if condition.op == "const" and condition.value:
+            yield
+        else:
+            with self.block(f"if ({self.value(condition)})"):
+                yield
+
+    def symbol(self, size: Sym) -> str:
+        return uniform(self._symbols.setdefault(size.key, (len(self._symbols), size))[0])
+
+    def load(self, node: Expr) -> str:
+        tensor = node.value
+        access = self._reads.setdefault(tensor, Access(f"source{len(self._reads)}"))
+        offset = ir.flatten(node.args, tensor.shape)
+        quad, remainder = ir.divide(offset, 4)
+        lane = ir.fixed_value(remainder)
+        vector = vector_type(node.dtype)
+        if vector and isinstance(lane, int):
+            access.in_quads = True
+            code = f"{access.name}_quad({self._confined(quad, ir.ceil_div(tensor.size, 4))})"
+            text = f"{self.let(vector, code)}.{LANES[lane]}"
+        else:
+            access.singly = True
+            text = f"{access.name}_at({self._confined(offset, tensor.size)})"
+        return f"{text} != 0u" if node.dtype == dtypes.BOOL else text
+
+    def _confined(self, offset: Expr, count: Size) -> str:
+        name = self.value(offset)
+        # NVIDIA's GL splits the constant off an address, and has read 0 where the rest was negative. A clamp stops it.
+        is_safe = ir.within(offset, count) and ir.lower_bound(offset.low - offset.value[1]) >= 0
+        return name if is_safe else self.let("int", f"clamp({name}, 0, {self.size(count - 1)})")
+
+    def _storable(self, value: Expr) -> str:
+        name = self.value(value)
+        return f"{scalar_type(value.dtype)}({name})" if value.dtype == dtypes.BOOL else name
+
+
+def uniform(number: int) -> str:
+    """Code for one of a shader's own uniforms, which follow the two that all have."""
+    return f"uniforms.sizes[{(number + 2) // 4}].{LANES[(number + 2) % 4]}"
+
+
+def lanes_of(vector: str, dtype: dtypes.DType) -> list[Expr]:
+    """The four elements of a vector in a variable."""
+    return [ir.placeholder(f"{vector}.{lane}", dtype) for lane in LANES]

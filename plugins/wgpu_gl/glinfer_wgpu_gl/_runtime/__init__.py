@@ -1,0 +1,1 @@
+"""Replays Programs on a driver. It imports no kernel."""

@@ -1,0 +1,223 @@
+"""The little that differs between OpenGL and wgpu. One driver serves all the sessions on its device."""
+
+import atexit
+import collections
+import itertools
+import logging
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from glinfer.backend import DeviceInfo, Worker
+from glinfer.dtypes import Array, DType
+from glinfer.errors import BackendError, DeviceLostError, InputError
+from glinfer_wgpu_gl._program import ShaderCode
+from glinfer_wgpu_gl._target import Dialect, Limits
+
+_Result = TypeVar("_Result")
+_log = logging.getLogger("glinfer")
+_serials = itertools.count()
+_PROGRAMS_KEPT = 512
+
+
+class Resource:
+    """An object of the driver's, which is freed when the last reference to it goes."""
+
+    def __init__(self, driver: "Driver", kind: str, handle: Any, free: Callable[[Any], None], nbytes: int = 0) -> None:
+        #: Unlike a handle, the serial is never used again.
+        self.handle, self.nbytes, self.serial = handle, nbytes, next(_serials)
+        driver.live[kind] += 1
+
+        def release() -> None:
+            driver.live[kind] -= 1
+            if not driver.lost:
+                free(handle)
+
+        weakref.finalize(self, driver.post, release).atexit = False
+
+
+class Range(NamedTuple):
+    buffer: Resource
+    offset: int
+    nbytes: int
+
+
+class Dispatch(NamedTuple):
+    program: Resource
+    bound: Any  # from `Driver.bind`
+    x: int
+    y: int
+    after_barrier: bool
+    starts_submission: bool
+
+
+class Copy(NamedTuple):
+    source: Any  # a driver's handle
+    target: Any
+    nbytes: int
+
+
+class Transfer(NamedTuple):
+    """Elements that move between an array and a buffer, in which they have the type `stored`."""
+
+    buffer: Resource
+    array: Array
+    stored: DType
+
+
+@dataclass
+class Job:
+    """All of one run, in order."""
+
+    uploads: list[Transfer] = field(default_factory=list)
+    dispatches: Sequence[Dispatch] = ()
+    copies: list[Copy] = field(default_factory=list)
+    downloads: list[Transfer] = field(default_factory=list)
+    #: If set, the same for jobs that have the same dispatches and no copies, so that the next can be prepared.
+    series: object = None
+
+
+class CompileError(BackendError):
+    def __init__(self, source: str, log: str) -> None:
+        super().__init__(f"the driver could not compile a shader: {' '.join(log.split())[:400]}")
+        self.source = source
+
+
+class Driver(ABC):
+    info: DeviceInfo
+    limits: Limits
+    dialect: Dialect
+
+    def __init__(self, worker: Worker | None) -> None:
+        """With no worker it is used on the caller's thread, as a caller's own context must be."""
+        self.lost = False
+        self.live: collections.Counter[str] = collections.Counter()
+        self.compiled = 0
+        self._worker = worker
+        self._postponed: collections.deque[Callable[[], object]] = collections.deque()
+        self._programs: collections.OrderedDict[ShaderCode, Resource] = collections.OrderedDict()
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        if self._worker is not None:
+            return self._worker.call(function)
+        try:
+            return function()
+        finally:
+            while self._postponed:
+                self._postponed.popleft()()
+
+    def post(self, function: Callable[[], object]) -> None:
+        """Run a function at the next safe time. Any thread may ask."""
+        if self._worker is None:
+            self._postponed.append(function)
+        else:
+            self._worker.post(function)
+
+    def trim(self) -> None:
+        """Let go of what is only kept for speed, once a session has closed. Nothing stays on a caller's own device."""
+        if self._worker is None:
+            self._programs.clear()
+
+    def check_alive(self) -> None:
+        if self.lost:
+            raise DeviceLostError(f"{self.info.name} was lost, and this session with it: open a new session")
+
+    def programs(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
+        """Compile, side by side and once for each source text. `meanwhile` is other work to do during the wait."""
+        missing = [shader for shader in dict.fromkeys(shaders) if shader not in self._programs]
+        if missing:
+            _log.info("compiling %d shaders", len(missing))
+        self._programs.update(zip(missing, self.compile(missing, meanwhile), strict=True))
+        self.compiled += len(missing)
+        programs = [self._programs[shader] for shader in shaders]
+        for shader in shaders:
+            self._programs.move_to_end(shader)
+        while len(self._programs) > _PROGRAMS_KEPT:
+            self._programs.popitem(last=False)
+        return programs
+
+    @abstractmethod
+    def compile(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Resource: ...
+
+    @abstractmethod
+    def write(self, buffer: Resource, data: Array) -> None:
+        """Fill the start of a buffer with a contiguous array of whole words."""
+
+    def upload(self, data: Array) -> Resource:
+        """A new buffer that holds a contiguous array of whole words, and is only ever read."""
+        buffer = self.allocate(data.nbytes)
+        self.write(buffer, data)
+        return buffer
+
+    @abstractmethod
+    def bind(self, program: Resource, uniforms: Range, storage: Sequence[Range]) -> Any: ...
+
+    @abstractmethod
+    def submit(self, job: Job) -> None:
+        """Do a job, and wait for it."""
+
+    @abstractmethod
+    def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        """Run dispatches, and give the seconds of each on the device."""
+
+    def import_from(
+        self, foreign: object, dtype: DType, shape: Sequence[int | None]
+    ) -> tuple[Resource, tuple[int, ...]] | None:
+        """A copy of one of the caller's buffers or textures, with its shape. None if it is neither."""
+        return None
+
+    def export_to(self, foreign: object, buffer: Resource, dtype: DType, shape: tuple[int, ...]) -> None:
+        raise InputError(
+            f"cannot write into a {type(foreign).__name__}: the session does not share the caller's device"
+        )
+
+
+_open: dict[Hashable, Driver] = {}
+_opening = threading.Lock()
+
+
+def shared_driver(key: Hashable, create: Callable[[Worker], Driver]) -> Driver:
+    """The driver of a device, opened on a thread of its own if it is not open yet or was lost."""
+    with _opening:
+        if key not in _open or _open[key].lost:
+            worker = Worker("glinfer device")
+            try:
+                _open[key] = worker.call(lambda: create(worker))
+            except BaseException:
+                worker.stop()
+                raise
+            atexit.register(worker.stop)
+        return _open[key]
+
+
+def _reset_lock() -> None:
+    global _opening
+    _opening = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_lock)
+
+
+def shape_of_buffer(nbytes: int, dtype: DType, shape: Sequence[int | None]) -> tuple[int, ...]:
+    """The shape of the tensor that fills a caller's buffer. One size may be unknown."""
+    check_shareable(dtype)
+    known = dtype.itemsize
+    for size in shape:
+        known *= 1 if size is None else size
+    unknown = list(shape).count(None)
+    if unknown > 1 or not known or nbytes % known or (not unknown and nbytes != known):
+        raise InputError(f"cannot tell how a buffer of {nbytes} bytes holds {dtype} of the shape {list(shape)}")
+    return tuple(nbytes // known if size is None else size for size in shape)
+
+
+def check_shareable(dtype: DType) -> None:
+    if dtype.itemsize < 4:
+        raise InputError(f"a shared buffer or texture must hold 32-bit or 64-bit elements, not {dtype}")

@@ -1,0 +1,128 @@
+"""One session's device memory: weights, scratch that its plans share, and tensors that stay on the device."""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from glinfer.backend import DeviceTensor
+from glinfer.dtypes import Array, DType
+from glinfer.errors import BackendError
+from glinfer.ir import Constant
+from glinfer_wgpu_gl._compile.storage import Format
+from glinfer_wgpu_gl._runtime.driver import Driver, Job, Resource, Transfer
+from glinfer_wgpu_gl._runtime.staging import threads
+from glinfer_wgpu_gl._target import Limits
+
+_SPARE_BUFFERS = 256
+_PACKED_AHEAD, _PACKED_AHEAD_BYTES = 128, 1 << 26
+
+
+class BufferTensor(DeviceTensor):
+    def __init__(self, driver: Driver, buffer: Resource, shape: tuple[int, ...], dtype: DType) -> None:
+        self.driver, self.buffer, self.shape, self.dtype = driver, buffer, shape, dtype
+
+    def numpy(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        job = Job(downloads=[Transfer(self.buffer, array, Format.wide(self.dtype).dtype)])
+        self.driver.call(lambda: self.driver.submit(job))
+        return array
+
+
+class Memory:
+    def __init__(self, driver: Driver, limits: Limits) -> None:
+        self.held = self.peak = 0
+        #: Slot n of every plan is the same buffer, since a session runs one plan at a time.
+        self.scratch: list[Resource] = []
+        #: Changes whenever a scratch buffer is replaced, which ends the bindings to it.
+        self.generation = 0
+        self._driver, self._limits = driver, limits
+        self._weights: weakref.WeakValueDictionary[tuple[str, Format], Resource] = weakref.WeakValueDictionary()
+        self._spare: list[Resource] = []
+        self._closed = False
+
+    def allocate(self, nbytes: int) -> Resource:
+        return self._counted(self._driver.allocate(nbytes))
+
+    def check_room(self, sizes: Sequence[int], weights: Sequence[tuple[Constant, Format]] = ()) -> None:
+        """Refuse scratch and weights that cannot fit, before any of it is allocated."""
+        new = [form.nbytes(math.prod(c.shape)) for c, form in weights if (c.key, form) not in self._weights]
+        largest = max([*sizes, *new], default=0)
+        if largest > self._limits.buffer_bytes:
+            raise BackendError(f"a tensor needs {largest} bytes, and buffer_bytes is {self._limits.buffer_bytes}")
+        present = [buffer.nbytes for buffer in self.scratch] + [0] * len(sizes)
+        total = self.held + sum(new) + sum(max(size - have, 0) for size, have in zip(sizes, present, strict=False))
+        if total > self._limits.memory_bytes:
+            raise BackendError(f"the model needs {total} bytes, and memory_bytes is {self._limits.memory_bytes}")
+
+    def weights(self, wanted: Sequence[tuple[Constant, Format]]) -> Callable[[], list[Resource]]:
+        """Start packing the constants that are new. The result uploads them, and gives the buffer of each one."""
+        held = {(c.key, form): self._weights.get((c.key, form)) for c, form in wanted}
+        waiting = deque({(c.key, form): (c, form) for c, form in wanted if held[c.key, form] is None}.values())
+        packing: deque[tuple[tuple[str, Format], int, Future[Array]]] = deque()
+
+        def pack_ahead() -> None:
+            while waiting and len(packing) < _PACKED_AHEAD and sum(n for _, n, _ in packing) < _PACKED_AHEAD_BYTES:
+                constant, form = waiting.popleft()
+                job = threads().submit(_packed, constant, form)
+                packing.append(((constant.key, form), form.nbytes(math.prod(constant.shape)), job))
+
+        def upload() -> list[Resource]:
+            while packing:
+                key, _, job = packing.popleft()
+                held[key] = self._weights[key] = self._counted(self._driver.upload(job.result()))
+                pack_ahead()
+            return [self._weights[constant.key, form] for constant, form in wanted]
+
+        pack_ahead()
+        return upload
+
+    def reserve(self, sizes: Sequence[int]) -> None:
+        """Make each scratch slot at least so large."""
+        if len(sizes) <= len(self.scratch) and all(n <= b.nbytes for n, b in zip(sizes, self.scratch, strict=False)):
+            return
+        self.check_room(sizes)
+        self.generation += 1
+        for slot, size in enumerate(sizes):
+            if slot == len(self.scratch):
+                self.scratch.append(self.allocate(size))
+            elif self.scratch[slot].nbytes < size:
+                self.scratch[slot] = self.allocate(self._with_headroom(size))
+
+    def tensor(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> BufferTensor:
+        """An unfilled tensor. Its buffer is used again once it is dropped, as a cache is at each token."""
+        fitting = next((n for n, spare in enumerate(self._spare) if nbytes <= spare.nbytes <= 2 * nbytes), None)
+        buffer = self.allocate(self._with_headroom(nbytes)) if fitting is None else self._spare.pop(fitting)
+        tensor = BufferTensor(self._driver, buffer, shape, dtype)
+        weakref.finalize(tensor, self._driver.post, lambda: self._recycle(buffer)).atexit = False
+        return tensor
+
+    def close(self) -> None:
+        self._closed = True
+        self.scratch, self._spare = [], []
+
+    def _with_headroom(self, nbytes: int) -> int:
+        """A size that has grown will grow again. Small buffers double, where that costs little."""
+        return min(max(nbytes + min(nbytes, 1 << 18), nbytes // 128 * 144), self._limits.buffer_bytes // 16 * 16)
+
+    def _recycle(self, buffer: Resource) -> None:
+        if not self._closed:
+            # Those too small for what is now being dropped belong to sizes that have been outgrown.
+            low, high = buffer.nbytes // 2, buffer.nbytes * 9 // 10
+            self._spare = [b for b in self._spare[-_SPARE_BUFFERS:] if not low <= b.nbytes < high] + [buffer]
+
+    def _counted(self, buffer: Resource) -> Resource:
+        self.held += buffer.nbytes
+        self.peak = max(self.peak, self.held)
+        weakref.finalize(buffer, self._freed, buffer.nbytes).atexit = False
+        return buffer
+
+    def _freed(self, nbytes: int) -> None:
+        self.held -= nbytes
+
+
+def _packed(constant: Constant, form: Format) -> Array:
+    return form.pack(constant.read())

@@ -1,0 +1,80 @@
+"""What kernels are compiled for, as plain data. A driver reports a Target, and a test can make one up."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from glinfer.errors import InputError
+
+#: Mesa silently ends a shader's loops after 65,535 iterations in all, so no thread is given more than this.
+MAX_ITERATIONS = 8192
+#: The `cores` of a software renderer.
+CPU_CORES = 2
+#: Every device accepts offsets into a buffer that are multiples of this.
+ALIGNMENT = 256
+
+#: GLSL 4.30, GLSL ES 3.10, or WGSL.
+Dialect = Literal["glsl", "essl", "wgsl"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device allows. Kernels obey it, and the `limits` option lowers it."""
+
+    invocations: int  # in a workgroup
+    shared_bytes: int
+    bindings: int  # of storage buffers, in one shader
+    binding_bytes: int
+    buffer_bytes: int
+    #: How many workgroups run side by side. Only speed depends on it, so it alone may also be raised.
+    cores: int
+    submission_flops: int
+    groups: int = 65535  # along one axis of a dispatch
+    memory_bytes: int = 1 << 60
+
+    @property
+    def is_a_cpu(self) -> bool:
+        """Whether kernels should be short, as a software renderer takes seconds to compile unrolled ones."""
+        return self.cores <= CPU_CORES
+
+    def lowered(self, wanted: Mapping[str, int]) -> "Limits":
+        if not isinstance(wanted, Mapping):
+            raise InputError(f"limits must be a dict, such as {{'memory_bytes': 2**30}}, not {wanted!r}")
+        own = dataclasses.asdict(self)
+        for name, value in wanted.items():
+            if name not in own:
+                raise InputError(f"there is no limit {name!r}: choose from {', '.join(own)}")
+            least = _LEAST.get(name, 1)
+            if not isinstance(value, int) or value < least:
+                raise InputError(f"the limit {name} must be a whole number of at least {least}, not {value!r}")
+        return Limits(**own | {name: n if name == "cores" else min(n, own[name]) for name, n in wanted.items()})
+
+
+_LEAST = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 256}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What autotuning has to say about the kernels' parameters."""
+
+    #: The fastest parameters that were measured, by the key of their problem.
+    choices: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    #: During autotuning, the rank of the candidate to take for each problem.
+    trial: int | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that decides which shaders a schedule becomes."""
+
+    dialect: Dialect
+    limits: Limits
+    #: Whether large weights and the floats between steps may be stored in 16 bits.
+    stores_halves: bool = False
+    tuning: Tuning = Tuning()
+
+    @property
+    def piece_bytes(self) -> int:
+        """The most bytes in one binding. A larger tensor is bound in pieces."""
+        return self.limits.binding_bytes // ALIGNMENT * ALIGNMENT
