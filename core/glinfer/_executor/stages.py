@@ -13,6 +13,7 @@ from glinfer._executor.blueprint import Blueprint, draw_up, is_keyed_by_session
 from glinfer._executor.observations import Conditions, History, Matcher, Observations, situation
 from glinfer._executor.plan import Plan
 from glinfer._frontend.graph import Graph, Node
+from glinfer._frontend.schemas import local_function
 from glinfer._plan.lowering import Lowering, NeedsHostError
 from glinfer.dtypes import is_float
 from glinfer.ir import Depends, Tensor, hint
@@ -125,7 +126,8 @@ class Stages:
             node = graph.nodes[end]
             try:
                 # A plan is tied to the length of each sequence that it sees, and a loop may change that every time.
-                if any(isinstance(values.get(name), list) for name in node.reads) and context.control(node):
+                reads_sequence = any(isinstance(values.get(name), list) for name in node.reads)
+                if reads_sequence and (context.control(node) or local_function(node)):
                     raise NeedsRunError
                 traced.update(lowering.lower(node, lookup))
                 end += 1

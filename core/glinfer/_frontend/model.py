@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from glinfer._frontend import files
 from glinfer._frontend.graph import Graph, Imports, constant_in, functions_of, opsets_of, read_graph
+from glinfer._frontend.loop_shapes import infer_scan_outputs
 from glinfer._frontend.storage import Storage
 from glinfer._frontend.tensors import SMALL_ELEMENTS
 from glinfer._frontend.validation import Use, validate
@@ -40,6 +41,7 @@ def load(source: files.ModelSource) -> Model:
         operators = validate(proto)
     own = ModelProto(**_fields(proto, but=("graph", "training_info")))
     _copy_without_weights(proto.graph, own.graph, storage)
+    infer_scan_outputs(own)
     return Model(name, own, storage, operators)
 
 

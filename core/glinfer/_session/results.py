@@ -11,6 +11,9 @@ from glinfer.backend import Device, DeviceTensor
 from glinfer.dtypes import Array
 from glinfer.errors import InputError
 
+#: Past this many views of one array, as in a long sequence, a result is copied and not compared with each of them.
+_MOST_COMPARED = 256
+
 
 class Results:
     """Copies whatever shares memory with a feed or an earlier result. Weights are read-only, so they are copied too."""
@@ -32,7 +35,8 @@ class Results:
     def to_host(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             sharing = self._taken.setdefault(_owner(value), [])
-            if not value.flags.writeable or (sharing and any(_overlap(value, other) for other in sharing)):
+            crowded = len(sharing) > _MOST_COMPARED
+            if not value.flags.writeable or crowded or (sharing and any(_overlap(value, other) for other in sharing)):
                 return value.copy()
             sharing.append(value)
             return value

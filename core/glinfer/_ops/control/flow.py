@@ -52,7 +52,17 @@ def _loop(
     wrap = np.asarray if most_unrolled is None else T.constant
     limit = info.options.get("max_loop_iterations")
     counted = trips is not None and cond is None  # a plain for loop ignores its body's condition
-    cond = wrap(True) if cond is None else cond
+    if len(body.proto.input) < 2:
+        raise ModelError("its body must take the iteration number and the condition")
+    counter_shape, cond_shape = (_one_element(value.type) for value in body.proto.input[:2])
+    if cond is None:
+        cond = wrap(np.full(cond_shape or (), True))
+    elif cond_shape is not None and len(cond.shape) != len(cond_shape):
+        cond = info.compute(_reshaped, cond, shape=cond_shape)
+
+    def counter(iteration: int) -> Any:
+        return wrap(np.full(counter_shape or (), iteration, np.int64))
+
     rows: list[list[Any]] = []
     for iteration in itertools.count() if trips is None else range(trips):
         if most_unrolled is None and not counted:
@@ -63,7 +73,7 @@ def _loop(
             raise NeedsRunError
         if iteration == limit:
             raise InputError(f"it has not ended after {limit} iterations, the limit that max_loop_iterations sets")
-        cond, *results = body(wrap(np.int64(iteration)), *pieces.as_data([cond, *state]))
+        cond, *results = body(counter(iteration), *map(pieces.as_data, (cond, *state)))
         state, row = results[: len(state)], results[len(state) :]
         if row:
             rows.append(row)
@@ -73,12 +83,22 @@ def _loop(
     if all(value.type.tensor_type.elem_type for value in scanned):
         return *state, *(wrap(_no_rows(value.type)) for value in scanned)
     # Only running the body tells the types that it does not declare.
-    row = body(wrap(np.int64(0)), wrap(True), *state)[1 + len(state) :]
+    row = body(counter(0), wrap(np.full(cond.shape, True)), *state)[1 + len(state) :]
     return *state, *(_none_like(info, value, 0) for value in row)
 
 
+def _one_element(declared: onnx.TypeProto) -> tuple[int, ...] | None:
+    """The shape of a body's counter or condition, if it declares one. Many exporters give them an axis."""
+    return (1,) * len(declared.tensor_type.shape.dim) if declared.tensor_type.HasField("shape") else None
+
+
+def _reshaped(x: Tensor, *, shape: tuple[int, ...]) -> Tensor:
+    return T.reshape(x, shape)
+
+
 def _no_rows(declared: onnx.TypeProto) -> dtypes.Array:
-    shape = [0, *(dim.dim_value for dim in declared.tensor_type.shape.dim)]
+    """A scan output of no trips. A size that is a name, or -1, is 0."""
+    shape = [0, *(max(dim.dim_value, 0) for dim in declared.tensor_type.shape.dim)]
     return np.zeros(shape, dtypes.from_onnx(declared.tensor_type.elem_type))
 
 
@@ -139,7 +159,7 @@ def scan(
     rows = []
     for step in range(max(length, 1)):  # with no steps, one over zeros tells the shapes of the outputs
         slices = [pieces.take(info, x, axis, length - 1 - step if back else step) for x, axis, back in sources]
-        results = body(*pieces.as_data(state), *slices)
+        results = body(*map(pieces.as_data, state), *slices)
         rows.append(results[len(state) :])
         state = results[: len(state)] if length else state
     columns, unset = zip(*rows, strict=True), [0] * len(rows[0])
@@ -168,12 +188,13 @@ def batched_scan(
         raise InputError(f"sequence_lens must hold {batch} lengths in 0..{length}, not {list(lengths)}")
     states = len(inputs) - num_scan_inputs
     members = []
-    for position, count in enumerate(lengths):
+    for position, count in enumerate(lengths or [0]):  # with no members, one of zeros tells the shapes
         member = [pieces.take(info, x, 0, position) for x in inputs]
         member[states:] = [info.compute(_resized, x, rows=int(count)) for x in member[states:]]
         results = scan(*member, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, info=info)
         members.append([*results[:states], *(info.compute(_resized, y, rows=length) for y in results[states:])])
-    return tuple(pieces.stack(info, column) for column in zip(*members, strict=True))
+    columns = zip(*members, strict=True)
+    return tuple(pieces.stack(info, column) if batch else _none_like(info, column[0], 0) for column in columns)
 
 
 def _resized(x: Tensor, *, rows: int) -> Tensor:

@@ -16,9 +16,7 @@ _JOIN_WIDTH = 4
 
 
 def as_data(value: Any) -> Any:
-    """A run's value with arrays in the place of constants: a plan is made for each constant, but serves any array."""
-    if isinstance(value, list):
-        return [as_data(item) for item in value]
+    """A run's value, as an array if it is a constant: a plan is made for each constant, but serves any array."""
     return value.read() if isinstance(value, Constant) else value
 
 
@@ -35,7 +33,7 @@ def take(info: NodeInfo, x: Any, axis: int, position: int) -> Any:
 
 
 def concat(info: NodeInfo, parts: Sequence[Any], axis: int) -> Any:
-    parts = as_data(list(parts))
+    parts = [as_data(part) for part in parts]
     if _is_text(parts[0]):
         return np.concatenate(parts, axis)
     while len(parts) > 1:
@@ -46,7 +44,7 @@ def concat(info: NodeInfo, parts: Sequence[Any], axis: int) -> Any:
 
 def stack(info: NodeInfo, parts: Sequence[Any], axis: int = 0) -> Any:
     """Join tensors of one shape along a new axis."""
-    parts = as_data(list(parts))
+    parts = [as_data(part) for part in parts]
     if _is_text(parts[0]):
         return np.stack(parts, axis)
     if isinstance(parts[0], Tensor):

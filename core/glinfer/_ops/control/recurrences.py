@@ -113,7 +113,7 @@ def _run(
         steps = max(length, 1)
     else:
         # Zeros made for each batch size arrive as constants, and would each need a plan.
-        x, lengths, initial = pieces.as_data([x, lengths, initial])
+        x, lengths, *initial = map(pieces.as_data, (x, lengths, *initial))
     shares, state, lengths = info.compute(cells.begin, x, w, r, bias, peepholes, lengths, initial, cell=cell)
     blocks = []
     for start in range(0, max(length, 1), steps):

@@ -1,6 +1,7 @@
 """Sequences, which are lists of tensors, and optionals, which are a value or None. No element leaves the device."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.control import pieces
+from glinfer._ops.control.appended import Appended
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import InputError, ModelError
@@ -46,19 +48,27 @@ def sequence_at(sequence: list[Any], position: T.Int) -> Any:
 
 @OPERATORS.op("SequenceInsert", since=11)
 @OPERATORS.op("SequenceInsert", since=11, kind="control")
-def sequence_insert(sequence: list[Any], tensor: Any, position: T.Int | None = None) -> list[Any]:
+def sequence_insert(sequence: list[Any], tensor: Any, position: T.Int | None = None) -> Sequence[Any]:
     at = len(sequence) if position is None else _position(position, sequence, len(sequence))
-    return [*sequence[:at], tensor, *sequence[at:]]
+    if at == len(sequence):
+        return Appended(sequence, tensor)
+    items = list(sequence)
+    items.insert(at, tensor)
+    return items
 
 
 @OPERATORS.op("SequenceErase", since=11)
 @OPERATORS.op("SequenceErase", since=11, kind="control")
-def sequence_erase(sequence: list[Any], position: T.Int = -1) -> list[Any]:
+def sequence_erase(sequence: Sequence[Any], position: T.Int = -1) -> Sequence[Any]:
     at = _position(position, sequence, len(sequence) - 1)
-    return [*sequence[:at], *sequence[at + 1 :]]
+    if isinstance(sequence, Appended) and at == len(sequence) - 1:
+        return sequence.before
+    items = list(sequence)
+    del items[at]
+    return items
 
 
-def _position(position: T.Size, sequence: list[Any], last: int) -> int:
+def _position(position: T.Size, sequence: Sequence[Any], last: int) -> int:
     if not -len(sequence) <= position <= last:
         raise InputError(f"the position {int(position)} is out of range for a sequence of {len(sequence)}")
     return int(position + len(sequence) if position < 0 else position)
