@@ -32,6 +32,8 @@ class Limits:
     submission_flops: int
     groups: int = 65535  # along one axis of a dispatch
     memory_bytes: int = 1 << 60
+    #: The register budget: how many 32-bit values an invocation can hold before it spills. Only speed depends on it.
+    registers: int = 256
 
     @property
     def is_a_cpu(self) -> bool:
@@ -51,7 +53,8 @@ class Limits:
         return Limits(**own | {name: n if name == "cores" else min(n, own[name]) for name, n in wanted.items()})
 
 
-_LEAST = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 256}
+#: What kernels can work within. The first three are the least that OpenGL ES 3.1 promises.
+_LEAST = {"invocations": 128, "shared_bytes": 16384, "bindings": 4, "binding_bytes": 256, "registers": 64}
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import pytest
 import glinfer
 from support import architectures
 
-#: A map here only adds up the parts of a split product, or reads token ids and masks.
+#: A map here only adds up the parts of a split-K GEMM, or reads token ids and masks.
 EXPECTED = {
-    "resnet50": {"tiled product": 53, "reduce": 3, "map": 11},
-    "mobilenet_v2": {"tiled product": 35, "reduce": 19},
-    "minilm_l6": {"tiled product": 24, "attention": 6, "norm": 13, "map": 3},
-    "vit_b16": {"tiled product": 49, "attention": 12, "norm": 25, "reduce": 1, "map": 12},
+    "resnet50": {"gemm": 53, "reduce": 3, "map": 11},
+    "mobilenet_v2": {"gemm": 35, "reduce": 19},
+    "minilm_l6": {"gemm": 24, "attention": 6, "norm": 13, "map": 3},
+    "vit_b16": {"gemm": 49, "attention": 12, "norm": 25, "reduce": 1, "map": 12},
 }
 
 

@@ -50,18 +50,18 @@ def compare(backend, kernel, body, feeds, constants=None, limits=LARGE_GPU, inpu
 
 @pytest.mark.parametrize("number", range(len(ALL_TILINGS)))
 def test_every_tiling(compute_backend, number):
-    tiling = dataclasses.replace(ALL_TILINGS[number], splits=(1, 3)[number % 2])
+    tiling = dataclasses.replace(ALL_TILINGS[number], split_k=(1, 3)[number % 2])
     with mock.patch("glinfer_wgpu_gl._compile.kernels.products.choose_tiling", return_value=tiling):
         feeds, constants = {"a": noise(131, 203)}, {"b": noise(203, 133), "c": noise(133)}
-        compare(compute_backend, "tiled product", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants)
+        compare(compute_backend, "gemm", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants)
 
 
 @on_both_sizes
 @pytest.mark.parametrize(
     ("kernel", "a", "b"),
     [
-        ("tiled product", (2, 1, 33, 64), (3, 64, 41)),
-        ("tiled product", (20, 2050), (2050, 36)),
+        ("gemm", (2, 1, 33, 64), (3, 64, 41)),
+        ("gemm", (20, 2050), (2050, 36)),
         ("reduce", (1, 301), (301, 70)),
         ("reduce", (3, 77, 96), (96, 2)),
     ],
@@ -74,17 +74,17 @@ def test_a_product_of_changing_sizes(compute_backend):
     sizes = [(40, 50), (41, 37), (70, 90), (5, 129), (67, 3)]
     feeds = [{"a": noise(m, k), "b": noise(k, 45)} for m, k in sizes[::-1]]
     inputs = {"a": ("float32", ["m", "k"]), "b": ("float32", ["k", 45])}
-    compare(compute_backend, "tiled product", "y = MatMul(a, b)", feeds, inputs=inputs)
+    compare(compute_backend, "gemm", "y = MatMul(a, b)", feeds, inputs=inputs)
 
 
 @pytest.mark.parametrize(
     ("kernel", "x", "w", "attributes"),
     [
-        ("tiled product", (2, 3, 21, 19), (17, 3, 7, 7), "pads=[3,2,1,3], strides=[2,2]"),
-        ("tiled product", (1, 12, 11, 13), (20, 12, 3, 3), "pads=[2,2,2,2], dilations=[2,2]"),
-        ("tiled product", (2, 18, 9, 7), (27, 6, 1, 3), "group=3"),
-        ("tiled product", (1, 5, 283), (11, 5, 5), "strides=[3]"),
-        ("tiled product", (1, 4, 5, 6, 7), (9, 4, 2, 3, 2), "pads=[1,0,1,0,1,1]"),
+        ("gemm", (2, 3, 21, 19), (17, 3, 7, 7), "pads=[3,2,1,3], strides=[2,2]"),
+        ("gemm", (1, 12, 11, 13), (20, 12, 3, 3), "pads=[2,2,2,2], dilations=[2,2]"),
+        ("gemm", (2, 18, 9, 7), (27, 6, 1, 3), "group=3"),
+        ("gemm", (1, 5, 283), (11, 5, 5), "strides=[3]"),
+        ("gemm", (1, 4, 5, 6, 7), (9, 4, 2, 3, 2), "pads=[1,0,1,0,1,1]"),
         ("reduce", (2, 16, 23, 21), (16, 1, 3, 3), "group=16, pads=[1,1,1,1], strides=[2,2]"),
         ("reduce", (1, 12, 17, 19), (12, 1, 7, 7), "group=12, pads=[3,3,3,3]"),
         ("reduce", (1, 7, 15, 15), (14, 1, 13, 13), "group=7, pads=[6,6,6,6]"),
@@ -150,7 +150,7 @@ def test_a_grouped_convolution_is_one_step_with_its_activation(compute_backend):
     model = make_model(body, feeds, constants)
     got, plan = run(compute_backend, model, [feeds], limits=LARGE_GPU)
     assert_close(got, onnxruntime_run(model, feeds))
-    assert [step.kernel.name for step in plan.schedule.steps][-3:] == ["tiled product", "tiled product", "reduce"]
+    assert [step.kernel.name for step in plan.schedule.steps][-3:] == ["gemm", "gemm", "reduce"]
 
 
 @pytest.mark.parametrize(

@@ -259,7 +259,7 @@ def test_what_cannot_fit_is_refused_before_anything_is_allocated(compute_backend
 
 @pytest.mark.parametrize(
     ("limits", "words"),
-    [(8, "must be a dict"), ({"samplers": 8}, "no limit 'samplers'.*bindings"), ({"bindings": 2}, "at least 8")],
+    [(8, "must be a dict"), ({"samplers": 8}, "no limit 'samplers'.*bindings"), ({"bindings": 2}, "at least 4")],
 )
 def test_a_bad_limit_is_named(compute_backend, limits, words):
     with pytest.raises(InputError, match=words):

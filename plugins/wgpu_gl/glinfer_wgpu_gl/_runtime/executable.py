@@ -110,7 +110,7 @@ class ComputeExecutable(Executable):
             for step, time in timed:
                 if tiling := getattr(step.primitive, "tiling", None):
                     choice = step.primitive.problem.key, astuple(tiling)
-                    times.setdefault(choice, []).append(time + (reading[step.output] if tiling.splits > 1 else 0))
+                    times.setdefault(choice, []).append(time + (reading[step.output] if tiling.split_k > 1 else 0))
             self._autotuner.record(self._trial, {choice: sum(t) / len(t) for choice, t in times.items()})
         return timed
 

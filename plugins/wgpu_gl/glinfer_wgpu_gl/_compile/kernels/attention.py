@@ -1,4 +1,4 @@
-"""Attention with no score matrix in memory: keys pass by in tiles, under a running maximum and a running sum."""
+"""Flash attention: keys and values are read in tiles under an online softmax, so no score matrix is stored."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,21 +19,25 @@ _LOWEST = "-3.4028234e38"
 
 
 def fits(tensor: Tensor, target: Target) -> bool:
+    """Whether flash attention serves a tensor on a target. If not, it runs as two products and a softmax."""
     source = tensor.source
     assert isinstance(source, T.Attention)
     widths = source.q.shape[-1], source.v.shape[-1]
-    # A few queries, as in decoding, are better spread over the keys by the expansion's matrix-vector products.
+    # A few queries, as in decoding, are better spread over the keys by the expansion's GEMVs.
     if ir.hint(tensor.shape[-2]) < 4 or not all(isinstance(n, int) and n <= 128 for n in widths):
+        return False
+    if len(set(source.operands)) >= target.limits.bindings:  # the result takes one
         return False
     return _shape_for(source, target) is not None and source.k.shape[-2] <= 4 * MAX_ITERATIONS
 
 
 def _pitch(width: Size) -> int:
-    """Vectors in a row of a tile. An odd number keeps neighbouring rows in different banks."""
+    """The vectors in a row of a shared tile. The number is odd, which avoids bank conflicts between rows."""
     return (int(width) + 3) // 4 | 1
 
 
 def _shape_for(source: T.Attention, target: Target) -> tuple[int, int] | None:
+    """The teams in a workgroup and the queries for each, or None if no tile fits the target."""
     depth, width = _pitch(source.q.shape[-1]), _pitch(source.v.shape[-1])
     queries, heads = ir.hint(source.q.shape[-2]), ir.hint(ir.product(source.q.shape[:-2]))
     fitting = [
@@ -122,7 +126,7 @@ class _Writer:
         shader.line("")
 
     def _shares(self, rows: int, quads: int) -> Iterator[tuple[int, str, str]]:
-        """The vectors of a tile that a thread carries: a number, a row and a place in it."""
+        """The number, row and column of each vector that a thread copies into a tile."""
         for n, (row, quad) in enumerate(places_in_tile(rows, quads, self.threads)):
             yield n, self.shader.value(row), self.shader.value(quad)
 

@@ -1,4 +1,4 @@
-"""Conv, with channels last: an implicit product, or a window over each channel where groups are thin."""
+"""Rewrites a Conv, channels last: as an implicit GEMM, or as a direct convolution if it is depthwise or nearly so."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def rewrite(tensor: Tensor, target: Target) -> Tensor:
     if ir.known_factor(x.shape[-1]) % 4 == 0:
         x = T.stored(x)  # free where the layer before left it so, as every convolution does
     is_thin = ir.hint(conv.weights.shape[0]) // conv.groups < _THIN_GROUP and conv.groups > 1
-    return T.move_axis(_by_window(conv, x) if is_thin else _as_product(conv, x, target), -1, 1)
+    return T.move_axis(_direct(conv, x) if is_thin else _implicit_gemm(conv, x, target), -1, 1)
 
 
 def _tap(conv: T.Conv, x: Tensor, pixel: Sequence[Expr], tap: Sequence[Expr], channel: Expr) -> Expr:
@@ -31,7 +31,8 @@ def _tap(conv: T.Conv, x: Tensor, pixel: Sequence[Expr], tap: Sequence[Expr], ch
     return ir.apply("where", inside, x[(pixel[0], *position, channel)], 0)
 
 
-def _by_window(conv: T.Conv, x: Tensor) -> Tensor:
+def _direct(conv: T.Conv, x: Tensor) -> Tensor:
+    """A convolution as a sum over the window for each result."""
     results, depth, *window = conv.weights.shape
     weights = products.packed_in_any_type(T.move_axis(conv.weights, 0, -1))
 
@@ -42,7 +43,8 @@ def _by_window(conv: T.Conv, x: Tensor) -> Tensor:
     return T.reduce("add", (x.shape[0], *conv.space, results), (depth, *window), term)
 
 
-def _as_product(conv: T.Conv, x: Tensor, target: Target) -> Tensor:
+def _implicit_gemm(conv: T.Conv, x: Tensor, target: Target) -> Tensor:
+    """A convolution as a product with the im2col matrix, which is a view and is never stored."""
     results, depth, *window = conv.weights.shape
     pixels, taps, groups = (x.shape[0], *conv.space), (*window, depth), conv.groups
 

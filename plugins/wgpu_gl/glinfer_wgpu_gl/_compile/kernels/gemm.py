@@ -1,6 +1,6 @@
-"""The tiled product. Tiles of both operands pass through shared memory, and each thread sums a block in registers.
+"""The GEMM kernel. Tiles of both operands pass through shared memory, and each thread sums a block in registers.
 
-Operands are read through their fused views, so this one kernel is also the convolution, and reads quantized weights.
+Operands are read through their fused views, so it is also convolution (implicit GEMM), and dequantizes as it loads.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from glinfer_wgpu_gl._target import Target
 
 
 class _Share(NamedTuple):
-    """A vector that a thread carries into a tile."""
+    """One vector that a thread prefetches from a buffer, and then stores in a shared tile."""
 
     name: str
     load: str  # with {turn} left open
@@ -73,7 +73,7 @@ class _Writer:
         return shader.launch(flops)
 
     def _row(self, i: int | str) -> str:
-        """A thread's rows come in runs of four, which it reads from the tile as one vector."""
+        """Code for a thread's `i`th row. Its rows come in runs of four, which it reads from the tile as one vector."""
         if isinstance(i, int):
             return f"first_row + down * 4 + {i % 4 + i // 4 * 4 * self.down}"
         return f"first_row + down * 4 + (({i}) & 3) + (({i}) >> 2u) * {4 * self.down}"
@@ -109,7 +109,7 @@ class _Writer:
         shader.line("")
 
     def _define_finish(self) -> None:
-        """`finish` stores a vector of sums. An epilogue with a residual is a function of its own, `complete`."""
+        """Print `finish`, which stores a vector of sums, and `complete`, for an epilogue that loads a residual."""
         shader, tiling, vector = self.shader, self.tiling, self.vector
         sums = lanes_of("sum", self.dtype)
 
@@ -186,7 +186,7 @@ class _Writer:
                     shader.line(f"sum{i}_{j} += a{i} * b{j};")
 
     def _finish_slices(self) -> None:
-        """Add up the slices' sums through the memory of B's tile, four vectors at a time."""
+        """Print the end of sliced-K: the slices' sums are added through B's shared tile, four vectors at a time."""
         shader, tiling = self.shader, self.tiling
         per_row = tiling.thread_columns // 4
         for first in range(0, len(self.sums), 4):

@@ -1,4 +1,4 @@
-"""Map: one element for each thread, or one vector of four."""
+"""The elementwise kernel, Map: each thread computes one element, or one vector of four."""
 
 from glinfer import ir
 from glinfer.backend import Step

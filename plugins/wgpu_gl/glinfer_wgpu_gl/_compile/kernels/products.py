@@ -1,4 +1,4 @@
-"""MatMul: packs constant weights, and picks between tiles and a matrix-vector reduction."""
+"""Rewrites a MatMul as a GEMM, a split-K GEMM or a GEMV, and packs its constant weights."""
 
 import functools
 import operator
@@ -15,7 +15,7 @@ _TINY_FLOPS = 1 << 14
 
 
 def rewrite(tensor: Tensor, target: Target, *, rows_first: bool = False) -> Tensor:
-    """With `rows_first`, the result is stored with its rows as the outermost axis, where a kernel can do that."""
+    """A MatMul in primitives that have kernels. With `rows_first`, a GEMM stores its rows as the outermost axis."""
     source = tensor.source
     assert isinstance(source, T.MatMul)
     a, b = source.a, source.b
@@ -28,12 +28,12 @@ def rewrite(tensor: Tensor, target: Target, *, rows_first: bool = False) -> Tens
     tiling = choose_tiling(problem, target)
     if is_thin or tensor.dtype.itemsize > 4 or depth > 8 * MAX_ITERATIONS:
         return T.MatMul(a, b).expand()
-    if tiling.splits == 1:
+    if tiling.split_k == 1:
         shape = (rows, *batch, columns) if rows_first else tensor.shape
         gemm = Tensor(shape, tensor.dtype, Gemm(a, b, tiling, problem, rows_first))
         return T.move_axis(gemm, 0, -2) if rows_first else gemm
-    chunk = ir.ceil_div(depth, tiling.splits * tiling.depth) * tiling.depth
-    splits = ir.ceil_div(depth, chunk) if isinstance(depth, int) else tiling.splits
+    chunk = ir.ceil_div(depth, tiling.split_k * tiling.depth) * tiling.depth
+    splits = ir.ceil_div(depth, chunk) if isinstance(depth, int) else tiling.split_k
 
     def part(x: Tensor, axis: int) -> Tensor:
         def element(split: ir.Expr, *index: ir.Expr) -> ir.Expr:
@@ -48,7 +48,7 @@ def rewrite(tensor: Tensor, target: Target, *, rows_first: bool = False) -> Tens
 
 
 def packed(weights: Tensor) -> Tensor:
-    """Constant weights, lying row-major with each row starting on a vector. Others are left as they are."""
+    """Constant weights stored row-major, with rows padded to whole vectors. Other tensors are returned unchanged."""
     if weights.depends != Depends.NOTHING or not _is_plain(weights):
         return weights
     columns = int(weights.shape[-1])
@@ -59,7 +59,7 @@ def packed(weights: Tensor) -> Tensor:
 
 
 def packed_in_any_type(weights: Tensor) -> Tensor:
-    """`packed`, but quantized weights are rearranged too. They stay narrow, and are widened as they are read."""
+    """Like `packed`, but quantized weights are rearranged too. They stay quantized until a kernel loads them."""
     if weights.depends != Depends.NOTHING or _is_plain(weights):
         return packed(weights)
     axes = ir.variables(weights.shape)
@@ -79,7 +79,7 @@ def _rearranged(body: Expr, weights: Tensor, axes: tuple[Expr, ...]) -> Expr:
 
 
 def _is_plain(weights: Tensor) -> bool:
-    """Whether storing them takes no more memory than the model gave them, as it would if they were quantized."""
+    """Whether weights are not quantized, so that storing their values takes about the memory that they have now."""
     leaves = [x.source for x in ir.topological([weights]) if isinstance(x.source, Constant)]
     if dtypes.is_float(weights.dtype):
         as_wide = [leaf for leaf in leaves if dtypes.is_float(leaf.dtype)]

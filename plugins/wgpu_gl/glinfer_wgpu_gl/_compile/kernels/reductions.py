@@ -1,4 +1,4 @@
-"""Reduce. The same kernel serves pools, depthwise convolutions and matrix-vector products.
+"""The Reduce kernel, which is also pooling, depthwise convolution and GEMV (a matrix-vector product).
 
 A team of threads shares each block of results. Short windows are unrolled over a row of neighbouring results,
 whose equal loads the printer then merges, so that each value is fetched once and reused from a register.
@@ -12,11 +12,10 @@ from glinfer import tensor as T
 from glinfer.backend import Step
 from glinfer.codegen import loop_iterations
 from glinfer.ir import Expr, Reduce, Tensor
-from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, power_of_two
+from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, largest_workgroup, power_of_two
 from glinfer_wgpu_gl._compile.shader import Launch, Shader
 from glinfer_wgpu_gl._target import MAX_ITERATIONS, Target
 
-_THREADS = 256
 _THREADS_PER_CORE = 1024
 _UNROLLED_TAPS = 11
 #: Unrolling stops where it would print more than about this many expression nodes.
@@ -25,6 +24,8 @@ _UNROLLED_NODES = 6000
 
 @dataclass(frozen=True)
 class _Layout:
+    """How a reduction's results and terms are divided among threads."""
+
     lanes: int  # neighbouring results along the last axis
     row: int  # and along the one before it
     unrolled: int  # consecutive terms in one turn of the loop
@@ -37,7 +38,7 @@ def _most_turns(source: Reduce) -> int:
 
 
 def is_long(tensor: Tensor, target: Target) -> bool:
-    """Whether one workgroup for each result would loop too long, or leave the device idle."""
+    """Whether a reduction needs two passes, since a workgroup for each result would loop too long or idle the GPU."""
     assert isinstance(tensor.source, Reduce)
     terms = ir.product(tensor.source.extents)
     starved = ir.hint(tensor.size) < 4 * target.limits.cores and ir.hint(terms) > 8192
@@ -45,6 +46,7 @@ def is_long(tensor: Tensor, target: Target) -> bool:
 
 
 def in_two_stages(tensor: Tensor, target: Target) -> Tensor:
+    """A long reduction as two: one of each chunk of its terms, and one of the chunks' results."""
     source = tensor.source
     assert isinstance(source, Reduce)
     terms, chunk = ir.product(source.extents), min(2048, _most_turns(source) // 8 * 8 or 2)
@@ -65,7 +67,7 @@ def build(step: Step, target: Target) -> Launch:
     block = (*[1] * len(shape), plan.row, plan.lanes)[-len(shape) :] if shape else ()
     grid = [ir.ceil_div(n, size) for n, size in zip(shape, block, strict=True)]
     items, turns = ir.product(grid), ir.product(source.extents) // plan.unrolled
-    threads = _THREADS if plan.team > 1 else 128
+    threads = largest_workgroup(target.limits) if plan.team > 1 else 128
     teams = threads // plan.team
     shader = Shader(step, threads)
     kind = shader.type_name(dtype)
@@ -138,11 +140,11 @@ def _lay_out(step: Step, target: Target) -> _Layout:
     elif not along_terms and ir.known_factor(terms) % 4 == 0 and budget >= 4 * lanes:
         unrolled = 4  # more loads in flight
     turns = ir.hint(terms) // unrolled
-    filling = wanted * lanes // results
+    filling, threads = wanted * lanes // results, largest_workgroup(target.limits)
     if along_terms:
-        team = min(max(power_of_two(filling), 32), power_of_two(turns), _THREADS)
+        team = min(max(power_of_two(filling), 32), power_of_two(turns), threads)
     else:  # rounded to the nearest, since smaller teams read longer runs of neighbouring results
-        team = min(power_of_two(2 * filling // 3), power_of_two(turns), _THREADS // 4)
+        team = min(power_of_two(2 * filling // 3), power_of_two(turns), threads // 4)
     if turns < 8:
         team = 1
     # `is_long` keeps the terms within 32 times the limit.

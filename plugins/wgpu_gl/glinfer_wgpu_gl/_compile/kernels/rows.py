@@ -1,24 +1,24 @@
-"""Softmax and Norm: a team of threads reads a row once, and keeps it in registers."""
+"""The Softmax and Norm kernels: a team of threads reads a row once, and keeps it in registers."""
 
 from collections.abc import Callable
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
 from glinfer.ir import Expr, Tensor
-from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, power_of_two
+from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, largest_workgroup, power_of_two
 from glinfer_wgpu_gl._compile.shader import Launch, Shader, lanes_of
 from glinfer_wgpu_gl._target import Target
 
-_MAX_TEAM = 256
 _MAX_QUADS = 8  # for each thread
 
 
 def fits(tensor: Tensor, target: Target) -> bool:
-    return ir.upper_bound(tensor.shape[-1]) <= 4 * _MAX_TEAM * _MAX_QUADS
+    """Whether one workgroup can hold a whole row in registers."""
+    return ir.upper_bound(tensor.shape[-1]) <= 4 * largest_workgroup(target.limits) * _MAX_QUADS
 
 
 class _Rows:
-    """The part that both kernels share. Each thread holds the vectors `held`, padded past the row's end."""
+    """Loads and stores rows for Softmax and Norm. Each thread keeps the vectors `held`, padded past the row's end."""
 
     def __init__(self, step: Step, target: Target) -> None:
         self.step, self.length = step, step.output.shape[-1]
@@ -26,13 +26,14 @@ class _Rows:
         self.quads = ir.ceil_div(self.length, 4)
         plentiful = ir.hint(self.count) >= 8 * target.limits.cores
         team = power_of_two(-(-ir.hint(self.quads) // (4 if plentiful else 1)))
-        self.team = min(max(team, power_of_two(-(-ir.upper_bound(self.quads) // _MAX_QUADS))), _MAX_TEAM)
+        least = power_of_two(-(-ir.upper_bound(self.quads) // _MAX_QUADS))
+        self.team = min(max(team, least), largest_workgroup(target.limits))
         self.threads = max(self.team, 64)
         self.held = [f"held{n}" for n in range(-(-ir.upper_bound(self.quads) // self.team))]
         self.shader = Shader(step, self.threads)
 
     def launch(self, padding: float, work: Callable[[], str]) -> Launch:
-        """`work` prints what changes `held`, and gives the factor by which to scale them."""
+        """Print the shader. `work` prints the code between the loads and the stores, and returns a row's scale."""
         shader, teams = self.shader, self.threads // self.team
         with shader.main(ir.ceil_div(self.count, teams)):
             shader.line(f"int any_row = group * {teams} + (thread >> {self.team.bit_length() - 1}u);")

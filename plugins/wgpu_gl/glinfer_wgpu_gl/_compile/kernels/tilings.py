@@ -1,4 +1,4 @@
-"""How a product is cut into tiles: what `glinfer tune` measured on this device, or else a model of the cost."""
+"""Chooses a GEMM's tile sizes and split-K: what autotuning measured on this device, or else by a cost model."""
 
 import dataclasses
 import functools
@@ -11,6 +11,8 @@ from glinfer_wgpu_gl._target import Limits, Target
 
 
 class Problem(NamedTuple):
+    """A GEMM's sizes. Rows, columns and depth are BLAS's M, N and K."""
+
     batch: int
     rows: int
     columns: int
@@ -18,19 +20,21 @@ class Problem(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Its name among the results of autotuning."""
+        """The problem's name among the results of autotuning."""
         return " ".join(map(str, self))
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """How a GEMM is divided among workgroups, and a workgroup's tile among its threads."""
+
     rows: int  # of a workgroup's tile
     columns: int
     depth: int  # taken at each turn
     thread_rows: int
     thread_columns: int
-    slices: int = 1  # teams in a workgroup that share the depth
-    splits: int = 1  # workgroups that share the depth; a second step adds their results
+    slices: int = 1  # sliced-K: teams in a workgroup that share the depth
+    split_k: int = 1  # workgroups that share the depth; a second step adds their results
 
     @property
     def team(self) -> int:
@@ -42,7 +46,7 @@ class Tiling:
 
     @property
     def a_pitch(self) -> int:
-        """Scalars for four levels of A's tile. The spare ones send neighbouring threads to different banks."""
+        """The scalars in four levels of A's shared tile, with padding against bank conflicts."""
         return 4 * self.rows + (8 if self.depth <= 16 else 4)
 
     @property
@@ -95,14 +99,14 @@ SHAPES = (
 )
 #: For a software renderer, which compiles these in a fifth of the time, and runs them faster too.
 SHALLOW_SHAPES = (Tiling(64, 64, 4, 8, 8), Tiling(32, 32, 4, 8, 8), Tiling(64, 16, 4, 8, 8), Tiling(8, 64, 4, 4, 8))
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_SPLIT_K = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> float:
-    """A fit to a sweep of tilings on an H100. Elsewhere only its order matters, and `glinfer tune` corrects that."""
+    """A GEMM's cost on a GPU, fitted to a sweep on an H100. It only ranks tilings, and autotuning corrects that."""
     tiles = math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
-    groups_per_core = math.ceil(problem.batch * tiles * tiling.splits / cores)
-    turns = math.ceil(problem.depth / tiling.splits / tiling.depth)
+    groups_per_core = math.ceil(problem.batch * tiles * tiling.split_k / cores)
+    turns = math.ceil(problem.depth / tiling.split_k / tiling.depth)
     area = tiling.rows * tiling.columns
     shared_reads = area * tiling.depth * (1 / tiling.thread_rows + 1 / tiling.thread_columns)
     busy = groups_per_core * (7.7e-6 * shared_reads + 6.4e-5 * (tiling.rows + tiling.columns) * tiling.depth)
@@ -110,19 +114,19 @@ def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> flo
     side_by_side = max(1, min(32e3 / tiling.shared_bytes, 65536 / registers))
     waiting = max(1, groups_per_core / side_by_side) * (0.27 + 1.3e-3 * area * tiling.depth / tiling.threads)
     storing = groups_per_core * 1e-4 * area * (1 + 0.9 * (tiling.slices - 1))
-    partial_sums = tiling.splits * problem.batch * problem.rows * problem.columns
-    adding = 6 + 3e-4 * partial_sums / cores if tiling.splits > 1 else 0
+    partial_sums = tiling.split_k * problem.batch * problem.rows * problem.columns
+    adding = 6 + 3e-4 * partial_sums / cores if tiling.split_k > 1 else 0
     return turns * math.hypot(busy, waiting) + storing + adding
 
 
 def _operations(problem: Problem, tiling: Tiling) -> float:
-    """On a CPU, for each level of the depth. A load takes about as long as eight sums."""
+    """A GEMM's cost on a CPU, for each level of the depth. A load takes about as long as eight sums."""
     area = -(-problem.rows // tiling.rows) * tiling.rows * -(-problem.columns // tiling.columns) * tiling.columns
     return area * (1 + 8 / tiling.rows + 8 / tiling.columns)
 
 
 def choose_tiling(problem: Problem, target: Target) -> Tiling:
-    """The tiling on trial, or else the one that autotuning found, or else the most promising."""
+    """A GEMM's tiling: the one that autotuning is trying, or else the one that it found, or else the most promising."""
     candidates, tuning = _ranked(problem, target.limits), target.tuning
     if tuning.trial is not None:
         return candidates[min(tuning.trial, len(candidates) - 1)]
@@ -136,10 +140,10 @@ def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
     if limits.is_a_cpu:
         return sorted(SHALLOW_SHAPES, key=lambda tiling: _operations(problem, tiling))
     found = [
-        dataclasses.replace(shape, splits=splits)
+        dataclasses.replace(shape, split_k=split_k)
         for shape in SHAPES
         if shape.fits(limits)
-        for splits in _SPLITS
-        if splits == 1 or problem.depth >= 2 * splits * shape.depth
+        for split_k in _SPLIT_K
+        if split_k == 1 or problem.depth >= 2 * split_k * shape.depth
     ]
     return sorted(found, key=lambda tiling: _predicted_microseconds(problem, tiling, limits.cores))

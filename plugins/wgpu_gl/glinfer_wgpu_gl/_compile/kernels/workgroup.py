@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from glinfer import ir
 from glinfer.ir import Expr
 from glinfer_wgpu_gl._compile.shader import Shader
+from glinfer_wgpu_gl._target import Limits
 
 _RADIX = 8
 
@@ -14,8 +15,13 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def largest_workgroup(limits: Limits) -> int:
+    """The threads in a workgroup that reduces across them: a power of two, and at most 256."""
+    return min(256, 1 << (limits.invocations.bit_length() - 1))
+
+
 def places_in_tile(height: int, width: int, threads: int) -> list[tuple[Expr, ...]]:
-    """The row and column of each vector that a thread carries. Where the tile runs out, some carry the same one."""
+    """The row and column of each vector that a thread copies into a tile. Spare threads copy one a second time."""
     thread, count = ir.variable("thread", threads), height * width
     return [ir.unflatten((thread + n) % count, (height, width)) for n in range(0, count, threads)]
 
@@ -29,7 +35,7 @@ def combine_across(
     stride: int,
     threads: int,
 ) -> None:
-    """Give each thread of a team the combination of all their values of some variables.
+    """Print an all-reduce of some variables through shared memory, so that each thread of a team has the result.
 
     A team is `team` threads, `stride` apart. Each round merges eight, which takes fewer barriers than halving.
     """
