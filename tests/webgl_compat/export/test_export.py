@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -128,6 +129,29 @@ def test_a_file_of_the_users_in_the_way_is_an_error(export, site, name):
     (site / name).write_text("mine")
     before = contents(site)
     assert f"{name} would be lost" in export(SCALE)
+    assert contents(site) == before
+
+
+def test_files_are_made_in_the_folder_itself_and_so_inherit_its_permissions(export, site, monkeypatch):
+    """On Windows a file keeps the access list of the folder that it was made in."""
+    made_in, write = set(), Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda path, data: (made_in.add(path.parent), write(path, data))[1])
+    assert export(RELU) is None
+    assert made_in == {site}
+    (site / "plain").touch()
+    assert len({path.stat().st_mode for path in site.iterdir()}) == 1
+
+
+def test_a_full_disk_leaves_the_earlier_export(export, site, monkeypatch):
+    def write_until_full(path, data, write=Path.write_bytes):
+        write(path, data)
+        if b"const PLAN" in data:
+            raise OSError("no space left")
+
+    assert export(RELU) is None
+    before = contents(site)
+    monkeypatch.setattr(Path, "write_bytes", write_until_full)
+    assert "no space left" in export(SCALE)
     assert contents(site) == before
 
 

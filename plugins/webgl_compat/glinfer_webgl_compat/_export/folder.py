@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -34,11 +34,16 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
     contents = {name: files[name] for name in written} | {_MANIFEST: f"{json.dumps(manifest, indent=2)}\n".encode()}
     folder.mkdir(parents=True, exist_ok=True)
     # All is written before anything is replaced, so that a full disk leaves the earlier export working.
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as staging:
-        for name, data in contents.items():
-            Path(staging, name).write_bytes(data)
-        for name in contents:
-            Path(staging, name).replace(folder / name)
+    # Not in a temporary directory: on Windows, files moved out of one stay readable by their owner alone.
+    staged = {name: folder / f".{uuid.uuid4().hex}" for name in contents}
+    try:
+        for name, path in staged.items():
+            path.write_bytes(contents[name])
+        for name, path in staged.items():
+            path.replace(folder / name)
+    finally:
+        for path in staged.values():
+            path.unlink(missing_ok=True)
     return [folder / name for name in written]
 
 
