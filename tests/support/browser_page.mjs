@@ -15,10 +15,8 @@ const pack = ([name, { type, dims, data }]) => {
 const rejection = (promise) => promise.then(() => "it did not reject", (error) => error.message);
 const event = (target, name) => new Promise((resolve) => target.addEventListener(name, resolve, { once: true }));
 
-/** A canvas whose context claims to have no more render targets than `count`. */
-function canvasWithTargets(target, count) {
-  const canvas = document.createElement("canvas");
-  const gl = canvas.getContext(target === "webgl1" ? "webgl" : "webgl2");
+/** Makes a context claim to have no more render targets than `count`. */
+function limitDrawBuffers(gl, count) {
   const real = gl.getParameter.bind(gl);
   const MAX_DRAW_BUFFERS = 0x8824;
   gl.getParameter = (name) => (name === MAX_DRAW_BUFFERS ? Math.min(count, real(name)) : real(name));
@@ -27,16 +25,58 @@ function canvasWithTargets(target, count) {
     if (attachment - gl.COLOR_ATTACHMENT0 >= count) throw new Error("too many render targets");
     attach(binding, attachment, ...rest);
   };
-  return canvas;
 }
+
+/**
+ * Makes a context refuse framebuffers with more than `count` float textures, whatever it claims, as an iPhone does.
+ * Returns a function that counts those of the bound framebuffer.
+ */
+function limitFloatTargets(gl, count) {
+  const { checkFramebufferStatus } = gl;
+  const floats = new Set();
+  spy(gl, "texImage2D", (...call) => call[7] === gl.FLOAT && floats.add(gl.getParameter(gl.TEXTURE_BINDING_2D)));
+  const attached = new Map();
+  spy(gl, "framebufferTexture2D", (_, __, ___, texture) => {
+    const framebuffer = gl.getParameter(gl.FRAMEBUFFER_BINDING);
+    attached.set(framebuffer, (attached.get(framebuffer) ?? 0) + floats.has(texture));
+  });
+  const bound = () => attached.get(gl.getParameter(gl.FRAMEBUFFER_BINDING));
+  gl.checkFramebufferStatus = (binding) => {
+    return bound() > count ? gl.FRAMEBUFFER_UNSUPPORTED : checkFramebufferStatus.call(gl, binding);
+  };
+  return bound;
+}
+
+/** Calls `listener` before each call of a context's function. */
+function spy(gl, name, listener) {
+  const real = gl[name];
+  gl[name] = (...call) => (listener(...call), real.apply(gl, call));
+}
+
+const contextOf = (canvas, target) => canvas.getContext(target === "webgl1" ? "webgl" : "webgl2");
 
 const JOBS = {
   async run(load, runs, { target, renderTargets }) {
-    const model = await load({ canvas: renderTargets && canvasWithTargets(target, renderTargets) });
+    const canvas = renderTargets && document.createElement("canvas");
+    if (canvas) limitDrawBuffers(contextOf(canvas, target), renderTargets);
+    const model = await load({ canvas });
     // Nothing is looked at until all have run, so that a result that shared memory with a later one would show.
     const results = await Promise.allSettled(runs.map((feeds) => model.run(feeds)));
     model.dispose();
     return results.map(({ value, reason }) => reason?.message ?? Object.entries(value).map(pack));
+  },
+
+  /** The result of one run or its error, and the most float targets that a draw had. */
+  async refuse(load, [feeds], { target, floatTargets }) {
+    const canvas = document.createElement("canvas");
+    const gl = contextOf(canvas, target);
+    const bound = limitFloatTargets(gl, floatTargets);
+    let most = 0;
+    spy(gl, "drawArrays", () => (most = Math.max(most, bound())));
+    const run = async () => Object.entries(await (await load({ canvas })).run(feeds)).map(pack);
+    const result = await run().catch((error) => error.message);
+    gl.getExtension("WEBGL_lose_context").loseContext();
+    return [result, most];
   },
 
   async feeds(load, [{ x, i }]) {
@@ -61,7 +101,7 @@ const JOBS = {
     const canvas = document.createElement("canvas");
     const model = await load({ canvas });
     await model.run(feeds);
-    const loser = canvas.getContext(target === "webgl1" ? "webgl" : "webgl2").getExtension("WEBGL_lose_context");
+    const loser = contextOf(canvas, target).getExtension("WEBGL_lose_context");
     canvas.addEventListener("webglcontextlost", (loss) => loss.preventDefault());
     loser.loseContext();
     const [lost] = await Promise.all([rejection(model.run(feeds)), event(canvas, "webglcontextlost")]);

@@ -21,6 +21,8 @@ SMALL_DEVICES = {
     "more_textures_than_samplers": ["max_texture_size=16", "samplers=8"],
     "no_float_targets": ["float_targets=0"],
 }
+#: For each number of float targets that a device accepts, how many the export should draw to.
+ACCEPTED_TARGETS = {8: 8, 4: 4, 2: 1}
 AWKWARD_NAMES = ["</script><img src=x>", "a\"b'`${c}\\ */ é\u2028", "__proto__"]
 LOOKUP_FEEDS = {"x": noise(3, 2), "i": np.int64([2, -3])}
 LOOKED_UP = LOOKUP_FEEDS["x"][[2, 0]].ravel().tolist()
@@ -86,6 +88,9 @@ def visit(request, tmp_path_factory):
     visit.job("fewest_targets", "run", "network", image, renderTargets=1 if visit.target == "webgl1" else 4)
     for name, limits in SMALL_DEVICES.items():
         visit.export(name, network, image, limits=limits)
+    for count in (*ACCEPTED_TARGETS, 0):
+        visit.job(f"accepts_{count}", "refuse", "network", image, floatTargets=count)
+    visit.job("packed_accepts_0", "refuse", "no_float_targets", image, floatTargets=0)
 
     indices = [LOOKUP_FEEDS | {"i": np.int64(i)} for i in ([0, 3], [-4, 0], [2**32, 0], [2, -3])]
     visit.export("lookup", make_model("y = Gather(x, i)", LOOKUP_FEEDS), *indices)
@@ -124,6 +129,17 @@ def test_wide_integers_are_exact_or_reject(visit):
 @pytest.mark.parametrize("name", ["fewest_targets", *SMALL_DEVICES])
 def test_lesser_devices(visit, name):
     assert_close(visit.outputs(name), onnxruntime_run(*SAMPLES["network"]))
+
+
+@pytest.mark.parametrize(("accepted", "drawn"), ACCEPTED_TARGETS.items())
+def test_the_fastest_variant_that_the_device_accepts_is_chosen(visit, accepted, drawn):
+    assert_close(visit.outputs(f"accepts_{accepted}"), onnxruntime_run(*SAMPLES["network"]))
+    assert visit[f"accepts_{accepted}"][1] == drawn
+
+
+def test_a_device_that_accepts_no_float_target_is_told_the_export_that_works(visit):
+    assert visit["accepts_0"][0].endswith("export again with --limit float_targets=0")
+    assert_close(visit.outputs("packed_accepts_0"), onnxruntime_run(*SAMPLES["network"]))
 
 
 def test_runs_do_not_disturb_each_other(visit):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.resources import files
@@ -24,8 +25,9 @@ from glinfer_webgl_compat._export.recording import Call, Placeholder, RangeCheck
 
 _log = logging.getLogger("glinfer")
 
-#: More render targets are faster, so there is a variant for each common number, down to what the target promises.
-_RENDER_TARGETS = {"webgl1": (8, 4, 1), "webgl2": (8, 4)}
+#: More render targets are faster, so there is a variant for each common number. WebGL 2 promises 4 draw buffers,
+#: but not that they may all be float32: an iPhone before the A11 accepts two.
+_RENDER_TARGETS = (8, 4, 1)
 _FINGERPRINT_BYTES = 32
 _ALIGNMENT = 8
 
@@ -35,15 +37,17 @@ def bundle(
 ) -> dict[str, bytes]:
     """The contents of an export's files, by name."""
     best = Capabilities(glsl=1) if target == "webgl1" else Capabilities(glsl=2, index_bits=31)
-    counts = _RENDER_TARGETS[target]
     shared = _Shared()
     variants: list[dict[str, Any]] = []
-    for capabilities in dict.fromkeys(replace(best, render_targets=count).lowered(limits) for count in counts):
+    used = math.inf
+    for count in _RENDER_TARGETS:
+        if used <= count:  # the last variant serves this device too
+            continue
+        capabilities = replace(best, render_targets=count).lowered(limits)
         _log.debug("planning for %d render targets", capabilities.render_targets)
         recording = record(model, target, capabilities, shapes)
         variants.append(_Variant(recording, shared).describe())
-        if _most_targets(recording) <= counts[-1]:
-            break
+        used = _most_targets(recording)
     weights = shared.weights()
     plan = {
         "format": FORMAT_VERSION,

@@ -226,11 +226,14 @@ class Device {
     gl.getExtension(modern ? "EXT_color_buffer_float" : "WEBGL_color_buffer_float");
     const several = modern ? null : gl.getExtension("WEBGL_draw_buffers");
     this.drawBuffers = modern ? (list) => gl.drawBuffers(list) : (list) => several?.drawBuffersWEBGL(list);
+    const reported = modern || several ? gl.getParameter(gl.MAX_DRAW_BUFFERS ?? several.MAX_DRAW_BUFFERS_WEBGL) : 1;
+    const floatTargets = hasFloats ? this.countFloatTargets(reported) : 0;
     const limits = {
       float_textures: hasFloats ? 1 : 0,
+      float_targets: floatTargets,
       max_texture_size: gl.getParameter(gl.MAX_TEXTURE_SIZE),
       samplers: gl.getParameter(gl.MAX_TEXTURE_IMAGE_UNITS),
-      render_targets: modern || several ? gl.getParameter(gl.MAX_DRAW_BUFFERS ?? several.MAX_DRAW_BUFFERS_WEBGL) : 1,
+      render_targets: floatTargets || 1,
     };
     let lacking;
     for (const variant of PLAN.variants) {
@@ -238,6 +241,7 @@ class Device {
       const most = (items, count) => items.reduce((found, item) => Math.max(found, count(item)), 0);
       const needs = {
         float_textures: most(variant.textures, ({ format }) => format.endsWith("f")),
+        float_targets: most(draws, (draw) => variant.textures[draw.targets[0]].format.endsWith("f")),
         max_texture_size: most(variant.textures, ({ width, height }) => Math.max(width, height)),
         samplers: most(draws, (draw) => draw.samplers.length),
         render_targets: most(draws, (draw) => draw.targets.length),
@@ -247,6 +251,14 @@ class Device {
     }
     const options = lacking.map((name) => `--limit ${name}=${limits[name]}`).join(" ");
     throw new Error(`this device is too small for the export: export again with ${options}`);
+  }
+
+  /** Found by trying: an iPhone reports 8 draw buffers, but limits the bits of a pixel. */
+  countFloatTargets(reported) {
+    const texel = { format: "rgba32f", width: 1, height: 1 };
+    const textures = Array.from({ length: reported }, () => this.makeTexture(texel));
+    while (textures.length && !this.makeFramebuffer(textures)) textures.pop();
+    return textures.length;
   }
 
   makeTexture({ format, width, height, data }, weights) {
@@ -263,20 +275,23 @@ class Device {
     return texture;
   }
 
-  framebuffer(targets) {
+  /** Null if the device refuses it. */
+  makeFramebuffer(textures) {
     const { gl } = this;
+    const framebuffer = this.create("Framebuffer");
+    const points = textures.map((_, n) => gl.COLOR_ATTACHMENT0 + n);
+    gl.bindFramebuffer(gl.FRAMEBUFFER, framebuffer);
+    textures.forEach((texture, n) => gl.framebufferTexture2D(gl.FRAMEBUFFER, points[n], gl.TEXTURE_2D, texture, 0));
+    this.drawBuffers(points);
+    return gl.checkFramebufferStatus(gl.FRAMEBUFFER) === gl.FRAMEBUFFER_COMPLETE ? framebuffer : null;
+  }
+
+  framebuffer(targets) {
     const key = `${targets}`;
     if (!this.framebuffers.has(key)) {
-      this.framebuffers.set(key, this.create("Framebuffer"));
-      gl.bindFramebuffer(gl.FRAMEBUFFER, this.framebuffers.get(key));
-      targets.forEach((target, n) => {
-        gl.framebufferTexture2D(gl.FRAMEBUFFER, gl.COLOR_ATTACHMENT0 + n, gl.TEXTURE_2D, this.textures[target], 0);
-      });
-      this.drawBuffers(targets.map((_, n) => gl.COLOR_ATTACHMENT0 + n));
-      if (gl.checkFramebufferStatus(gl.FRAMEBUFFER) !== gl.FRAMEBUFFER_COMPLETE) {
-        const limit = targets.length > 1 ? "render_targets=1, or else " : "";
-        throw new Error(`this device cannot draw to the textures: export again with --limit ${limit}float_targets=0`);
-      }
+      const framebuffer = this.makeFramebuffer(targets.map((target) => this.textures[target]));
+      if (!framebuffer) throw new Error("this device cannot draw to the model's textures");
+      this.framebuffers.set(key, framebuffer);
     }
     return this.framebuffers.get(key);
   }

@@ -28,15 +28,17 @@ def probe(driver: Driver) -> Capabilities:
         if _precision(driver, GL.HIGH_FLOAT)[1] < 23:
             raise BackendError(f"{driver.renderer} has no 32-bit floats in fragment shaders")
         index_bits = 31 if _precision(driver, GL.HIGH_INT)[0] >= 30 else 24
-    targets = min(gl.integer(GL.MAX_DRAW_BUFFERS), gl.integer(GL.MAX_COLOR_ATTACHMENTS), _MAX_TARGETS)
+    reported = min(gl.integer(GL.MAX_DRAW_BUFFERS), gl.integer(GL.MAX_COLOR_ATTACHMENTS), _MAX_TARGETS)
     gl.GetError()  # a context with one render target does not know those two limits
     float_targets, half_targets = _works(driver, "rgba32f", 1), _works(driver, "rgba16f", 1)
-    has_many = targets > 1 and _works(driver, "rgba32f" if float_targets else "rgba16f", targets)
+    # A device may also limit the bits of a pixel: under Metal, ANGLE can report 8 targets and accept 4 of float32.
+    widest: Format = "rgba32f" if float_targets else "rgba16f"
+    targets = next((count for count in range(reported, 1, -1) if _works(driver, widest, count)), 1)
     return Capabilities(
         driver.glsl,
         max_texture_size=driver.max_side,
         samplers=gl.integer(GL.MAX_TEXTURE_IMAGE_UNITS),
-        render_targets=targets if has_many else 1,
+        render_targets=targets,
         float_textures=_works(driver, "rgba32f", 0),
         float_targets=float_targets,
         half_textures=_works(driver, "rgba16f", 0),
