@@ -164,9 +164,12 @@ class _Filter:
         weights = T.map((axis.new_length, 2 * half), weight)
         weights = weights / T.reduce_axes("add", weights, [1], keepdims=True)
 
-        def term(i: Sequence[Expr], tap: Sequence[Expr]) -> Expr:
+        def term(i: Sequence[Expr], tap: Sequence[Expr]) -> Any:
             source = axis.clamp(axis.locate(i[axis.axis], dtype)[0] + tap[0] + 1 - half)
-            return x[T.replaced(i, axis.axis, source)] * weights[i[axis.axis], tap[0]]
+            share = weights[i[axis.axis], tap[0]]
+            value = x[T.replaced(i, axis.axis, source)] * share
+            # The taps of a stretched kernel are rounded up, so some lie outside it, and must not pass on a NaN.
+            return T.where(share == 0, 0, value) if self.antialias else value
 
         return T.reduce("add", shape, [2 * half], term)
 
