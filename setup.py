@@ -8,7 +8,7 @@ ROOT = Path(__file__).resolve().parent
 
 
 def plugin(folder: str) -> str:
-    """The plugin beside this file if it is there, since it is on no index, and otherwise its pinned name."""
+    """The distribution in plugins/ if it is there, since it is on no index, and otherwise its pinned name."""
     name, path = f"glinfer-{folder.replace('_', '-')}", ROOT / "plugins" / folder
     return f"{name} @ {path.as_uri()}" if path.is_dir() else f"{name}==0.1.0"
 
@@ -21,7 +21,7 @@ TEST = ["pytest>=8", "pytest-xdist>=3.5", "onnxruntime>=1.30", "rapidocr>=3,<4",
 setup(
     extras_require={
         "cli": TABLES,
-        "gl": [plugin("wgpu_gl"), plugin("webgl_compat"), *TABLES],
+        "gl": [plugin("opengl"), plugin("wgpu_gl"), plugin("webgl_compat"), *TABLES],
         "examples": EXAMPLES,
         "dask": DASK,
         "test": [*TEST, *TABLES, *EXAMPLES, *DASK],

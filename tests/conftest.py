@@ -1,6 +1,6 @@
 """The `backend` fixture: each test that takes it runs on every backend in GLINFER_TEST_BACKENDS.
 
-With GLINFER_TEST_LIMITS=least, every device has only what WebGPU or WebGL 1 promises.
+With GLINFER_TEST_LIMITS=least, every device has only what WebGPU, OpenGL ES 3.1 or WebGL 1 promises.
 With GLINFER_TEST_SOAK=1, the tests of memory, growth and mutated models take their full sizes.
 """
 
@@ -23,6 +23,7 @@ from support.environment import (
 )
 
 WEBGPU = {"invocations": 256, "shared_bytes": 16384, "bindings": 8, "binding_bytes": 2**27, "buffer_bytes": 2**28}
+GLES31 = WEBGPU | {"invocations": 128, "bindings": 4}
 WEBGL1 = {"samplers": 8, "max_texture_size": 64, "render_targets": 1, "float_textures": False, "half_textures": False}
 ENFORCED_BY_WGPU = {
     "max-compute-invocations-per-workgroup": WEBGPU["invocations"],
@@ -31,7 +32,7 @@ ENFORCED_BY_WGPU = {
     "max-storage-buffer-binding-size": WEBGPU["binding_bytes"],
     "max-buffer-size": WEBGPU["buffer_bytes"],
 }
-LEAST_LIMITS = {"gl": WEBGPU, "wgpu": WEBGPU, "webgl": WEBGL1, "webgl1": WEBGL1, "webgl2": WEBGL1, "gl33": WEBGL1}
+LEAST_LIMITS = {"gl": WEBGPU, "wgpu": WEBGPU, "gles": GLES31} | dict.fromkeys(("webgl", *FRAGMENT_BACKENDS), WEBGL1)
 
 
 @pytest.fixture(scope="session", autouse=True)

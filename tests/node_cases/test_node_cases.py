@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from node_cases import table
-from node_cases.results import FAILURES, ONNX_RELEASE, failure_of, read_results
+from node_cases.results import FAILURES, ONNX_RELEASE, RECORDED_AS, failure_of, read_results
 from node_cases.running import DEVICE, FAILS, HOST, all_cases, operator_of, run_case
 from support.environment import BACKENDS, require
 
@@ -30,6 +30,7 @@ def test_case(on, name):
     if name not in all_cases():
         pytest.skip(f"onnx {onnx.__version__} no longer has this case")
     outcome, detail = run_case(name, on)
+    on = RECORDED_AS.get(on, on)
     assert outcome == RESULTS[name][on], f"{detail}\nIf that is right, run in tests/: python -m node_cases {on}"
     if outcome == FAILS:
         pytest.xfail(failure_of(name, on)["reason"])

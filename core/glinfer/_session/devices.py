@@ -13,7 +13,7 @@ from glinfer.backend.forks import FORK_ADVICE
 from glinfer.errors import BackendError, GlinferError, InputError
 
 _KINDS = ("discrete", "integrated", "software", "host")
-_GPU_BACKENDS = frozenset({"gl", "wgpu", "webgl", "webgl1", "webgl2", "gl33"})
+_GPU_BACKENDS = frozenset({"gl", "gles", "wgpu", "webgl", "webgl1", "webgl2", "gl33"})
 _INSTALL = 'pip install ".[gl]" in a checkout of glinfer'
 _warned: set[str] = set()
 

@@ -24,7 +24,7 @@ def _open(backend: str, options: Mapping[str, Any]) -> Device:
 
 
 def _newest(action: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Do something with WebGL 2, or else with WebGL 1."""
+    """Call `action` for the backend webgl2, or for webgl1 if that cannot open."""
     try:
         return action("webgl2", *arguments)
     except BackendError:

@@ -1,7 +1,8 @@
-"""glinfer's compute backends, `gl` and `wgpu`. `Shader` is for plugins that write a kernel by hand."""
+"""glinfer's compute backends, `gl`, `wgpu` and `gles`. `Shader` is for plugins that write a kernel by hand."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -27,9 +28,14 @@ def glinfer_backends() -> list[Backend]:
     from glinfer_wgpu_gl._runtime.gl import contexts
     from glinfer_wgpu_gl._runtime.wgpu import adapters
 
+    def opengl(name: str, options: tuple[str, ...], priority: int) -> Backend:
+        devices, open_device = functools.partial(contexts.devices, name), functools.partial(contexts.open_device, name)
+        return Backend(name, devices, open_device, options, priority)
+
     return [
-        Backend("gl", contexts.devices, contexts.open_device, ("context", "limits"), priority=20),
+        opengl("gl", ("context", "limits"), priority=20),
         Backend("wgpu", adapters.devices, adapters.open_device, ("wgpu_device", "limits"), priority=10),
+        opengl("gles", ("limits",), priority=5),
     ]
 
 

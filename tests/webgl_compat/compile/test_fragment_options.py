@@ -54,13 +54,14 @@ def test_the_descriptors_load_no_gl_library():
 
 
 def test_webgl_is_the_newest_that_opens(monkeypatch):
-    from glinfer_webgl_compat._runtime import contexts, native
+    from glinfer_opengl import Version, _devices
+    from glinfer_webgl_compat._runtime import contexts
 
     require("webgl1"), require("webgl2")
     assert network_session("webgl").device.backend == "webgl2"
-    monkeypatch.setattr(contexts, "_listed", {})
-    monkeypatch.delitem(contexts._contexts, ("webgl2", network_session("webgl2").device.index))
-    monkeypatch.setitem(native.VERSIONS, "webgl2", (True, 9, 0))
+    monkeypatch.setattr(_devices, "_listed", {})
+    monkeypatch.delitem(_devices._open, ("webgl2", network_session("webgl2").device.index))
+    monkeypatch.setitem(contexts.VERSIONS, "webgl2", (Version(True, 9, 0), 2))
     assert network_session("webgl").device.backend == "webgl1"
 
 

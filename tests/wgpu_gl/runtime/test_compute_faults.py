@@ -68,7 +68,7 @@ class Wgpu:
 
 def intercept(patch, session, action, fault=None, at=0):
     """Count a kind of call to the driver, and make the one numbered `at` fail. Gives the list of those made."""
-    boundary = {"gl": Gl, "wgpu": Wgpu}[session.device.backend](session._context.device.driver, patch)
+    boundary = (Wgpu if session.device.backend == "wgpu" else Gl)(session._context.device.driver, patch)
     fail, made = fault and boundary.failure(fault), []
 
     def wrap(real):

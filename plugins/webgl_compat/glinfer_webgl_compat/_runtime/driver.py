@@ -7,16 +7,17 @@ import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from glinfer.dtypes import Array
-from glinfer.errors import BackendError, DeviceLostError
+from glinfer.errors import BackendError
+from glinfer_opengl import Context
 from glinfer_webgl_compat._compile.description import CORNERS, OPAQUE, Format
 from glinfer_webgl_compat._compile.shader import vertex_source
 from glinfer_webgl_compat._compile.texels import CHANNELS
 from glinfer_webgl_compat._runtime import gl as GL
-from glinfer_webgl_compat._runtime.native import NativeContext
 
 _log = logging.getLogger("glinfer")
 #: How many programs that no plan uses are kept, in case one is wanted again.
@@ -47,7 +48,7 @@ class GLTexture:
 
 @dataclass(eq=False)
 class Program:
-    """`sizes` and `scales` are the locations of those uniforms."""
+    """A linked fragment shader. `sizes` and `scales` are the locations of its uniforms of those names."""
 
     name: int
     source: str
@@ -57,19 +58,14 @@ class Program:
 
 
 class Driver:
-    """Used only on the thread on which its context is current."""
+    """Makes and draws to textures in a context. It is used only on the thread on which that context is current."""
 
-    def __init__(self, native: NativeContext, glsl: int) -> None:
-        self.native, self.glsl = native, glsl
-        self.gl = gl = GL.Functions(native.address_of)
-        self.renderer, self.version = (
-            gl.GetString(name).decode(errors="replace") for name in (GL.RENDERER, GL.VERSION)
-        )
-        self.is_es2 = self.version.startswith("OpenGL ES 2")
-        self.lost = False
+    def __init__(self, context: Context, glsl: int) -> None:
+        self.gl = gl = context.gl
+        self.glsl, self.renderer, self.check = glsl, context.renderer, context.check
+        self.is_es2 = context.version.is_es and context.version.major == 2
         self._programs: dict[str, Program] = {}
         self._idle: OrderedDict[str, None] = OrderedDict()
-        gl.suffixes["GetGraphicsResetStatus"] = "ARB" if glsl == 330 else "EXT"
         gl.suffixes["DrawBuffers"] = "EXT" if self.is_es2 else ""
         self.max_side = min(gl.integer(GL.MAX_TEXTURE_SIZE), gl.integer(GL.MAX_VIEWPORT_DIMS))
         if glsl == 330:
@@ -84,21 +80,6 @@ class Driver:
         gl.Disable(GL.DITHER)
         self._vertex_shader = self._shader(GL.VERTEX_SHADER, vertex_source(glsl), "every draw")
         self.check("setting up the context")
-
-    def check(self, doing: str) -> None:
-        """Raise if anything has failed since the last check."""
-        errors: set[int] = set()
-        while (error := self.gl.GetError()) and error not in errors:
-            errors.add(error)
-        if self.lost or GL.CONTEXT_LOST in errors or (self.native.reports_resets and self.gl.GetGraphicsResetStatus()):
-            self.lost = True
-            raise DeviceLostError(
-                f"the GL context was lost while {doing}: this session is dead, but a new one will work"
-            )
-        if GL.OUT_OF_MEMORY in errors:
-            raise BackendError(f"the device ran out of memory while {doing}")
-        if errors:
-            raise BackendError(f"GL error {min(errors):#06x} while {doing}")
 
     def texture(self, format: Format, width: int, height: int, purpose: str, texels: Array | None = None) -> GLTexture:
         gl = self.gl
@@ -134,7 +115,7 @@ class Driver:
         )
 
     def framebuffer(self, targets: Sequence[GLTexture], purpose: str) -> int:
-        """A new framebuffer, which is left bound."""
+        """Make a framebuffer that draws to some textures, and leave it bound."""
         gl = self.gl
         name = gl.generate("Framebuffers")
         gl.BindFramebuffer(GL.FRAMEBUFFER, name)
@@ -150,7 +131,7 @@ class Driver:
         return name
 
     def read(self, format: Format, width: int, rows: int) -> Array:
-        """Pixels of the bound framebuffer, with four channels each."""
+        """Read the pixels of the bound framebuffer, with four channels each."""
         if format.endswith("ui"):
             layout, kind, dtype = GL.RGBA_INTEGER, GL.UNSIGNED_INT, "uint32"
         else:
@@ -185,7 +166,7 @@ class Driver:
         self.release(program)
 
     def acquire(self, source: str, purpose: str) -> Program:
-        """The program of a fragment shader, until it is released."""
+        """Get the program of a fragment shader, compiling it if need be. Give it back with `release`."""
         if source not in self._programs:
             _log.debug("compiling the shader for %s", purpose)
             self._programs[source] = self._link(source, purpose)
@@ -207,10 +188,7 @@ class Driver:
         return internal, layout, kind
 
     def _shader(self, stage: int, source: str, purpose: str) -> int:
-        gl = self.gl
-        shader: int = gl.CreateShader(stage)
-        gl.ShaderSource(shader, 1, ctypes.byref(ctypes.c_char_p(source.encode())), None)
-        gl.CompileShader(shader)
+        shader = self.gl.start_compiling(stage, source)
         self._require("Shader", shader, GL.COMPILE_STATUS, f"compiling the shader for {purpose}")
         return shader
 
@@ -237,12 +215,10 @@ class Driver:
             gl.Uniform4f(location, *OPAQUE)
         return Program(name, source, locations("size"), locations("scale"))
 
-    def _require(self, kind: str, name: int, status: int, doing: str) -> None:
-        """Raise with the driver's log, and delete the shader or the program, unless it has a status."""
-        succeeded, log = ctypes.c_int(), ctypes.create_string_buffer(2000)
-        getattr(self.gl, f"Get{kind}iv")(name, status, ctypes.byref(succeeded))
-        if not succeeded.value:
-            getattr(self.gl, f"Get{kind}InfoLog")(name, len(log), None, log)
+    def _require(self, kind: Literal["Shader", "Program"], name: int, status: int, doing: str) -> None:
+        """If a shader did not compile or a program did not link, delete it and raise with the driver's log."""
+        if not self.gl.parameter(kind, name, status):
+            log = self.gl.info_log(kind, name)
             getattr(self.gl, f"Delete{kind}")(name)
             self.check(doing)
-            raise BackendError(f"{doing} failed: {log.value.decode(errors='replace').strip()}")
+            raise BackendError(f"{doing} failed: {log}")

@@ -1,14 +1,12 @@
-"""The little that differs between OpenGL and wgpu. One driver serves all the sessions on its device."""
+"""What a GPU API must provide: buffers, dispatches and transfers. One driver serves all the sessions on a device."""
 
-import atexit
 import collections
+import dataclasses
 import itertools
 import logging
-import os
-import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,13 +69,13 @@ class Transfer(NamedTuple):
 
 @dataclass
 class Job:
-    """All of one run, in order."""
+    """The device's work for one run: uploads, dispatches, copies and downloads, in that order."""
 
     uploads: list[Transfer] = field(default_factory=list)
     dispatches: Sequence[Dispatch] = ()
     copies: list[Copy] = field(default_factory=list)
     downloads: list[Transfer] = field(default_factory=list)
-    #: If set, the same for jobs that have the same dispatches and no copies, so that the next can be prepared.
+    #: A token shared by jobs that have the same dispatches and no copies, so that a driver can record the next ahead.
     series: object = None
 
 
@@ -93,7 +91,7 @@ class Driver(ABC):
     dialect: Dialect
 
     def __init__(self, worker: Worker | None) -> None:
-        """With no worker it is used on the caller's thread, as a caller's own context must be."""
+        """`worker` is the device's thread. A driver on the caller's own context or device has none."""
         self.lost = False
         self.live: collections.Counter[str] = collections.Counter()
         self.compiled = 0
@@ -102,7 +100,9 @@ class Driver(ABC):
         self._programs: collections.OrderedDict[ShaderCode, Resource] = collections.OrderedDict()
 
     def call(self, function: Callable[[], _Result]) -> _Result:
+        """Run a function on the device's thread, and wait for it."""
         if self._worker is not None:
+            self.check_alive()  # the thread of a lost device may have ended
             return self._worker.call(function)
         try:
             return function()
@@ -111,23 +111,27 @@ class Driver(ABC):
                 self._postponed.popleft()()
 
     def post(self, function: Callable[[], object]) -> None:
-        """Run a function at the next safe time. Any thread may ask."""
+        """Queue a function to run on the device's thread between calls. Any thread may do so."""
         if self._worker is None:
             self._postponed.append(function)
         else:
             self._worker.post(function)
 
     def trim(self) -> None:
-        """Let go of what is only kept for speed, once a session has closed. Nothing stays on a caller's own device."""
+        """Free the driver's caches after a session has closed. On a caller's own device that includes programs."""
         if self._worker is None:
             self._programs.clear()
+
+    def close(self) -> None:
+        """Give up the device, on its thread, after a loss or at exit."""
+        self.lost = True
 
     def check_alive(self) -> None:
         if self.lost:
             raise DeviceLostError(f"{self.info.name} was lost, and this session with it: open a new session")
 
     def programs(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
-        """Compile, side by side and once for each source text. `meanwhile` is other work to do during the wait."""
+        """The program of each shader. New ones are compiled in parallel, and `meanwhile` runs during the wait."""
         missing = [shader for shader in dict.fromkeys(shaders) if shader not in self._programs]
         if missing:
             _log.info("compiling %d shaders", len(missing))
@@ -157,11 +161,12 @@ class Driver(ABC):
         return buffer
 
     @abstractmethod
-    def bind(self, program: Resource, uniforms: Range, storage: Sequence[Range]) -> Any: ...
+    def bind(self, program: Resource, uniforms: Range, storage: Sequence[Range]) -> Any:
+        """Prepare the bindings of a dispatch, in whatever form the driver replays fastest."""
 
     @abstractmethod
     def submit(self, job: Job) -> None:
-        """Do a job, and wait for it."""
+        """Run a job and wait for it. If the device was lost meanwhile, raise DeviceLostError."""
 
     @abstractmethod
     def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
@@ -170,7 +175,7 @@ class Driver(ABC):
     def import_from(
         self, foreign: object, dtype: DType, shape: Sequence[int | None]
     ) -> tuple[Resource, tuple[int, ...]] | None:
-        """A copy of one of the caller's buffers or textures, with its shape. None if it is neither."""
+        """Copy one of the caller's buffers or textures. Returns the copy and its shape, or None for anything else."""
         return None
 
     def export_to(self, foreign: object, buffer: Resource, dtype: DType, shape: tuple[int, ...]) -> None:
@@ -179,31 +184,12 @@ class Driver(ABC):
         )
 
 
-_open: dict[Hashable, Driver] = {}
-_opening = threading.Lock()
-
-
-def shared_driver(key: Hashable, create: Callable[[Worker], Driver]) -> Driver:
-    """The driver of a device, opened on a thread of its own if it is not open yet or was lost."""
-    with _opening:
-        if key not in _open or _open[key].lost:
-            worker = Worker("glinfer device")
-            try:
-                _open[key] = worker.call(lambda: create(worker))
-            except BaseException:
-                worker.stop()
-                raise
-            atexit.register(worker.stop)
-        return _open[key]
-
-
-def _reset_lock() -> None:
-    global _opening
-    _opening = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+def check_limits(name: str, limits: Limits) -> Limits:
+    """Return a device's limits, or raise a BackendError if one is lower than the kernels need."""
+    try:
+        return limits.lowered(dataclasses.asdict(limits))  # which refuses each that is under its least
+    except InputError as error:
+        raise BackendError(f"{name} cannot run compute shaders: {error}") from None
 
 
 def shape_of_buffer(nbytes: int, dtype: DType, shape: Sequence[int | None]) -> tuple[int, ...]:

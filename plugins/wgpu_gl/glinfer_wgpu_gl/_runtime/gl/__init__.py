@@ -1,1 +1,1 @@
-"""The `gl` backend."""
+"""The backends `gl` and `gles`."""

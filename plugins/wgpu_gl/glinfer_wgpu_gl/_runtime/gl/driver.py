@@ -1,78 +1,65 @@
-"""Buffers, dispatches and transfers in OpenGL 4.3, with the faster calls of 4.4 where the driver has them."""
+"""Buffers, dispatches and transfers in OpenGL 4.3 and OpenGL ES 3.1, with faster calls where the driver has them."""
 
 import ctypes
 import functools
 import itertools
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from glinfer.backend import DeviceInfo, DiskCache, Worker
+from glinfer.backend import DiskCache, Worker
 from glinfer.dtypes import Array
-from glinfer.errors import BackendError
+from glinfer.errors import BackendError, DeviceLostError
+from glinfer_opengl import Context
 from glinfer_wgpu_gl._program import ShaderCode
 from glinfer_wgpu_gl._runtime.driver import Copy, Dispatch, Driver, Job, Range, Resource, Transfer
 from glinfer_wgpu_gl._runtime.gl import api
+from glinfer_wgpu_gl._runtime.gl.limits import limits_of
 from glinfer_wgpu_gl._runtime.gl.programs import build_programs
-from glinfer_wgpu_gl._runtime.gpus import typical_limits
 from glinfer_wgpu_gl._runtime.staging import fault_in, offsets_of, stage, transfer_bytes, unstage
-from glinfer_wgpu_gl._target import Limits
 
-_SOFTWARE = ("llvmpipe", "softpipe", "swiftshader", "software", "basic render")
-_DISCRETE = ("nvidia", "geforce", "radeon rx", "radeon pro", "instinct", "arc(tm) a", "arc(tm) b")
 #: The device starts on the first dispatches while the rest are still being issued.
 _DISPATCHES_PER_FLUSH = 24
 _WAIT_NANOSECONDS = 10**9
 
 
-def describe(context: Any, index: int) -> DeviceInfo:
-    name = context.info["GL_RENDERER"]
-    words = f"{context.info['GL_VENDOR']} {name}".lower()
-    kind: Literal["discrete", "integrated", "software"] = "integrated"
-    if any(word in words for word in _SOFTWARE):
-        kind = "software"
-    elif any(word in words for word in _DISCRETE):
-        kind = "discrete"
-    return DeviceInfo("gl", index, name, kind, f"OpenGL {context.info['GL_VERSION']}")
-
-
 class GlDriver(Driver):
-    dialect = "glsl"
-
-    def __init__(self, context: Any, index: int, worker: Worker | None) -> None:
+    def __init__(self, context: Context, index: int, worker: Worker | None) -> None:
         super().__init__(worker)
-        self.context, self.gl, self.info = context, api.Api(context), describe(context, index)
-        gl, extensions = self.gl, context.extensions
-        self._is_modern = {"GL_ARB_buffer_storage", "GL_ARB_multi_bind"} <= extensions
-        self._reports_resets = "GL_KHR_robustness" in extensions
+        self.context, self.gl = context, context.gl
+        is_es = context.version.is_es
+        self.dialect = "essl" if is_es else "glsl"
+        self.info = context.describe("gles" if is_es else "gl", index)
+        self.limits = limits_of(context, self.info)
+        self._has_storage = context.provides(["BufferStorage"], GL_ARB_buffer_storage="", GL_EXT_buffer_storage="EXT")
+        self._has_multi_bind = context.provides(["BindBuffersBase"], GL_ARB_multi_bind="")
+        timers = ["GenQueries", "DeleteQueries", "GetQueryiv", "QueryCounter", "GetQueryObjectui64v"]
+        self._has_timers = not is_es or context.provides(timers, GL_EXT_disjoint_timer_query="EXT")
         self._staging: dict[int, tuple[Resource, Array]] = {}
         # A software renderer compiles at the first dispatch, and keeps that on disk itself.
         self._cache = None if self.info.kind == "software" else DiskCache(self.info, "programs")
-        if "GL_ARB_parallel_shader_compile" in extensions and worker is not None:
-            gl.MaxShaderCompilerThreadsARB(16)
-        typical = typical_limits(context.info["GL_VENDOR"], self.info)
-        if "GL_NV_shader_thread_group" in extensions:
-            typical["cores"] = gl.integer(api.SM_COUNT_NV)
-        self.limits = Limits(
-            invocations=gl.integer(api.MAX_INVOCATIONS),
-            shared_bytes=gl.integer(api.MAX_SHARED_BYTES),
-            bindings=min(gl.integer(api.MAX_STORAGE_BLOCKS), 16),
-            binding_bytes=min(gl.integer(api.MAX_BLOCK_BYTES), 2**31 - 1),
-            buffer_bytes=2**31 - 1 if self.info.kind == "software" else 2**34,
-            memory_bytes=("GL_NVX_gpu_memory_info" in extensions and gl.integer(api.TOTAL_MEMORY_KB_NVX) << 10)
-            or 2**60,
-            **typical,
-        )
+        if worker is not None and context.provides(
+            ["MaxShaderCompilerThreads"], GL_ARB_parallel_shader_compile="ARB", GL_KHR_parallel_shader_compile="KHR"
+        ):
+            self.gl.MaxShaderCompilerThreads(16)
+        if worker is not None:  # in the caller's context, a pending error would be the caller's
+            self.check("opening")
 
     def check(self, doing: str) -> None:
-        error = self.gl.GetError()
-        if error == api.CONTEXT_LOST or (self._reports_resets and self.gl.GetGraphicsResetStatus()):
-            self.lost = True
+        """Raise if the context was reset, or a GL call has failed, since the last check."""
         self.check_alive()
-        if error:
-            cause = "ran out of memory" if error == api.OUT_OF_MEMORY else f"gave the OpenGL error {error:#x}"
-            raise BackendError(f"{self.info.name} {cause} while {doing}")
+        try:
+            self.context.check(doing)
+        except DeviceLostError:
+            self.lost = True
+            raise
+
+    def close(self) -> None:
+        super().close()
+        self._staging.clear()
+        self.context.close()
 
     def trim(self) -> None:
         super().trim()
@@ -93,11 +80,10 @@ class GlDriver(Driver):
         return programs
 
     def allocate(self, nbytes: int, flags: int = api.DYNAMIC_STORAGE, address: int | None = None) -> Resource:
-        gl, name = self.gl, ctypes.c_uint()
-        gl.GenBuffers(1, ctypes.byref(name))
-        buffer = Resource(self, "buffer", name.value, lambda _: gl.DeleteBuffers(1, ctypes.byref(name)), nbytes)
-        gl.BindBuffer(api.COPY_WRITE_BUFFER, name.value)
-        if self._is_modern:
+        gl = self.gl
+        buffer = Resource(self, "buffer", gl.generate("Buffers"), functools.partial(gl.delete, "Buffers"), nbytes)
+        gl.BindBuffer(api.COPY_WRITE_BUFFER, buffer.handle)
+        if self._has_storage:
             gl.BufferStorage(api.COPY_WRITE_BUFFER, nbytes, address, flags)
         else:
             gl.BufferData(api.COPY_WRITE_BUFFER, nbytes, address, api.STATIC_DRAW)
@@ -119,7 +105,7 @@ class GlDriver(Driver):
             [r.offset for r in storage],
             [r.nbytes for r in storage],
         )
-        if self._is_modern and all(r.nbytes == r.buffer.nbytes for r in storage):
+        if self._has_multi_bind and all(r.nbytes == r.buffer.nbytes for r in storage):
             array = (ctypes.c_uint * len(names))(*names)
             calls = [functools.partial(gl.BindBuffersBase, api.STORAGE_BUFFER, 0, len(names), array)]
         else:
@@ -157,6 +143,8 @@ class GlDriver(Driver):
 
     def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
         gl, count = self.gl, len(dispatches) + 1
+        if not self._has_timers or not gl.parameter("Query", api.TIMESTAMP, api.QUERY_COUNTER_BITS):
+            return [self._time_on_the_host(dispatch) for dispatch in dispatches]
         queries, stamps = (ctypes.c_uint * count)(), (ctypes.c_uint64 * count)()
         gl.GenQueries(count, queries)
         # Untimed work ahead lets the timed dispatches queue up, so that the host's pace is not measured.
@@ -171,6 +159,11 @@ class GlDriver(Driver):
         self.check("profiling")
         return [(end - start) / 1e9 for start, end in itertools.pairwise(stamps)]
 
+    def _time_on_the_host(self, dispatch: Dispatch) -> float:
+        start = time.perf_counter()
+        self.submit(Job(dispatches=[dispatch]))
+        return time.perf_counter() - start
+
     def copy(self, copy: Copy, source_offset: int = 0, target_offset: int = 0) -> None:
         gl = self.gl
         gl.BindBuffer(api.COPY_READ_BUFFER, copy.source)
@@ -178,7 +171,7 @@ class GlDriver(Driver):
         gl.CopyBufferSubData(api.COPY_READ_BUFFER, api.COPY_WRITE_BUFFER, source_offset, target_offset, copy.nbytes)
 
     def _upload(self, uploads: Sequence[Transfer]) -> None:
-        if not self._is_modern:
+        if not self._has_storage:
             for upload in uploads:
                 self.write(upload.buffer, np.ascontiguousarray(upload.array, upload.stored))
         elif uploads:
@@ -193,19 +186,33 @@ class GlDriver(Driver):
                     sent = ready
 
     def _download_and_wait(self, downloads: Sequence[Transfer]) -> None:
-        gl, offsets = self.gl, offsets_of(downloads)
-        if downloads and self._is_modern:
+        if downloads and self._has_storage:
+            offsets = offsets_of(downloads)
             staging, mapped = self._mapped(api.MAP_READ, offsets[-1])
             for download, offset in zip(downloads, offsets, strict=False):
                 self.copy(Copy(download.buffer.handle, staging.handle, transfer_bytes(download)), 0, offset)
-        else:
-            mapped = np.empty(offsets[-1], np.uint8)
+            self._wait(downloads)
             for download, offset in zip(downloads, offsets, strict=False):
-                gl.BindBuffer(api.COPY_READ_BUFFER, download.buffer.handle)
-                gl.GetBufferSubData(api.COPY_READ_BUFFER, 0, transfer_bytes(download), mapped.ctypes.data + offset)
-        self._wait(downloads)
-        for download, offset in zip(downloads, offsets, strict=False):
-            unstage(download, mapped[offset:])
+                unstage(download, mapped[offset:])
+        else:
+            self._wait(downloads)
+            for download in downloads:
+                self._read(download)
+        if downloads:
+            self.check("reading the results")  # a reset during the copy may have wiped the mapped memory
+
+    def _read(self, download: Transfer) -> None:
+        """Download through a passing mapping, since OpenGL ES has no glGetBufferSubData."""
+        if nbytes := transfer_bytes(download):
+            self.gl.BindBuffer(api.COPY_READ_BUFFER, download.buffer.handle)
+            mapped = self._map(api.COPY_READ_BUFFER, nbytes, api.MAP_READ)
+            try:
+                unstage(download, mapped)
+            finally:
+                is_intact = self.gl.UnmapBuffer(api.COPY_READ_BUFFER)
+            if not is_intact:
+                self.check("reading the results")
+                raise BackendError(f"{self.info.name} lost the contents of a buffer while it was being read")
 
     def _wait(self, downloads: Sequence[Transfer]) -> None:
         gl = self.gl
@@ -219,12 +226,17 @@ class GlDriver(Driver):
         self.check("running")
 
     def _mapped(self, direction: int, nbytes: int) -> tuple[Resource, Array]:
-        """A buffer in host memory that stays mapped."""
+        """A staging buffer of at least some size, in host memory, and its persistent mapping."""
         if direction not in self._staging or self._staging[direction][0].nbytes < nbytes:
             nbytes = max(nbytes + nbytes // 4, 1 << 16)
             flags = direction | api.MAP_PERSISTENT | api.MAP_COHERENT
             buffer = self.allocate(nbytes, flags | api.CLIENT_STORAGE)
-            address = self.gl.MapBufferRange(api.COPY_WRITE_BUFFER, 0, nbytes, flags)
-            self.check(f"mapping {nbytes} bytes")
-            self._staging[direction] = buffer, np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
+            self._staging[direction] = buffer, self._map(api.COPY_WRITE_BUFFER, nbytes, flags)
         return self._staging[direction]
+
+    def _map(self, target: int, nbytes: int, flags: int) -> Array:
+        address = self.gl.MapBufferRange(target, 0, nbytes, flags)
+        if not address:
+            self.check(f"mapping {nbytes} bytes")
+            raise BackendError(f"{self.info.name} could not map {nbytes} bytes")
+        return np.asarray((ctypes.c_uint8 * nbytes).from_address(address))

@@ -1,4 +1,4 @@
-"""Living in the caller's own context: its buffers and textures, and its state put back as it was."""
+"""GL interop: runs in the caller's moderngl context, copies its buffers and textures, and restores its state."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,7 @@ from glinfer import dtypes
 from glinfer.backend import Worker
 from glinfer.dtypes import DType
 from glinfer.errors import BackendError, InputError
+from glinfer_opengl import Context
 from glinfer_wgpu_gl._compile.storage import Format
 from glinfer_wgpu_gl._runtime.device import CALLERS_INDEX
 from glinfer_wgpu_gl._runtime.driver import Copy, Resource, check_shareable, shape_of_buffer
@@ -53,7 +54,8 @@ void main() {{
 
 class _BorrowedDriver(GlDriver):
     def __init__(self, context: Any) -> None:
-        super().__init__(context, CALLERS_INDEX, None)
+        super().__init__(Context(context.mglo._context.load_opengl_function, holds_gil=True), CALLERS_INDEX, None)
+        self.owner = context
         self._thread = threading.get_ident()
         self._depth = 0
         self._reorder: dict[str, Resource] = {}
@@ -66,7 +68,7 @@ class _BorrowedDriver(GlDriver):
             raise BackendError("a session in the caller's context can be used only on that context's thread")
         if self._depth:
             return function()
-        self.lost |= _is_released(self.context)
+        self.lost |= _is_released(self.owner)
         self.check_alive()
         if not self._is_current():
             raise BackendError("the session's context is not the current one: use the session inside `with context:`")
@@ -89,10 +91,10 @@ class _BorrowedDriver(GlDriver):
         gl.GetError()  # the caller's, which must not be taken for ours
         slots = [(api.UNIFORM_BUFFER, 0), *((api.STORAGE_BUFFER, slot) for slot in range(self.limits.bindings))]
         # The queries for a slot's start and size follow that for its buffer.
-        ranges = [[gl.integer(_BINDINGS[target] + n, slot) for n in range(3)] for target, slot in slots]
-        buffers = {target: gl.integer(query) for target, query in _BINDINGS.items()}
-        settings = {name: gl.integer(name) for name in _PIXEL_STORE}
-        program, texture = gl.integer(_CURRENT_PROGRAM), gl.integer(_TEXTURE_BINDING_2D)
+        ranges = [[gl.integer64(_BINDINGS[target] + n, slot) for n in range(3)] for target, slot in slots]
+        buffers = {target: gl.integer64(query) for target, query in _BINDINGS.items()}
+        settings = {name: gl.integer64(name) for name in _PIXEL_STORE}
+        program, texture = gl.integer64(_CURRENT_PROGRAM), gl.integer64(_TEXTURE_BINDING_2D)
         for name, value in _PIXEL_STORE.items():
             gl.PixelStorei(name, value)
         gl.MemoryBarrier(api.ALL_BARRIERS)
@@ -151,11 +153,11 @@ class _BorrowedDriver(GlDriver):
         self.check("writing into the caller's memory")
 
     def _kind_of(self, foreign: Any) -> str | None:
-        import moderngl
+        import moderngl  # the caller has it, since the context is moderngl's
 
         if not isinstance(foreign, moderngl.Buffer | moderngl.Texture):
             return None
-        if foreign.ctx is not self.context:
+        if foreign.ctx is not self.owner:
             raise InputError("the buffer or texture belongs to another context than the session's")
         if _is_released(foreign):
             raise InputError("the buffer or texture has been released")
@@ -222,7 +224,7 @@ def _picture_shape(texture: Any, dtype: DType, shape: Sequence[int | None]) -> t
 
 
 #: Kept as long as their contexts, since what a dropped session held is freed in the next one's call.
-_borrowed: dict[int, GlDriver] = {}
+_borrowed: dict[int, _BorrowedDriver] = {}
 
 
 def borrowed_driver(context: Any) -> GlDriver:
@@ -231,7 +233,7 @@ def borrowed_driver(context: Any) -> GlDriver:
         raise BackendError("context must be a live moderngl context of OpenGL 4.3 or later: create it with require=430")
     Worker.refuse_fork()
     for key, driver in list(_borrowed.items()):
-        if driver.lost or _is_released(driver.context):
+        if driver.lost or _is_released(driver.owner):
             _borrowed.pop(key, None)
     if id(context) not in _borrowed:
         _borrowed[id(context)] = _BorrowedDriver(context)

@@ -8,9 +8,9 @@ from typing import Any
 
 from glinfer.backend import Device, DeviceInfo, Worker, choose_device
 from glinfer.errors import BackendError
+from glinfer_opengl import enable_nvidias_cache, shared_device
 from glinfer_wgpu_gl._runtime.device import CALLERS_INDEX, ComputeDevice
-from glinfer_wgpu_gl._runtime.driver import Driver, shared_driver
-from glinfer_wgpu_gl._runtime.nvidia import enable_nvidias_cache
+from glinfer_wgpu_gl._runtime.driver import Driver
 from glinfer_wgpu_gl._runtime.wgpu.parsing import parse_briefly
 
 _CURE = (
@@ -68,7 +68,7 @@ def _own_driver(wanted: int | str | None) -> Driver:
     index = choose_device(devices(), wanted).index
     from glinfer_wgpu_gl._runtime.wgpu.driver import WgpuDriver, request_device
 
-    return shared_driver(("wgpu", index), lambda worker: WgpuDriver(request_device(_adapters()[index]), index, worker))
+    return shared_device("wgpu", index, lambda n, worker: WgpuDriver(request_device(_adapters()[n]), n, worker))
 
 
 def _borrowed_driver(device: Any) -> Driver:

@@ -8,9 +8,9 @@ from glinfer.backend import cache_folder
 
 
 def enable_nvidias_cache() -> None:
-    """Call before a driver loads. Even from a program's binary, NVIDIA's compiles anew unless its own cache has it.
+    """Give NVIDIA's shader cache a folder if the user is root, as in most containers, since it is otherwise off.
 
-    For root, as in most containers, that cache is off until it is given a folder.
+    Without that cache the driver compiles anew even from a program binary. It reads the variable once, as it loads.
     """
     if sys.platform == "linux" and os.geteuid() == 0 and "__GL_SHADER_DISK_CACHE_PATH" not in os.environ:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Contexts on macOS, which has desktop OpenGL only."""
+"""Contexts on macOS, through CGL, which has neither OpenGL ES, compute shaders nor reset notification."""
 
 import functools
 from ctypes import byref, c_int, c_void_p
@@ -7,8 +7,8 @@ from typing import Any
 from OpenGL.platform import PLATFORM
 
 from glinfer.errors import BackendError
-from glinfer_webgl_compat._runtime.gl import address_in, bind
-from glinfer_webgl_compat._runtime.native import VERSIONS, NativeContext
+from glinfer_opengl._functions import address_in, bind
+from glinfer_opengl._native import NativeContext, Version
 
 _ALLOW_OFFLINE_RENDERERS, _OPENGL_PROFILE, _CORE_PROFILE = 96, 99, 0x3200
 
@@ -21,9 +21,9 @@ def count_devices() -> int:
     return 1
 
 
-def create_context(backend: str, device: int) -> NativeContext:
-    if VERSIONS[backend][0]:
-        raise BackendError(f"macOS has no OpenGL ES, which {backend} needs: use the backend gl33")
+def create_context(version: Version, device: int) -> NativeContext:
+    if version.is_es or (version.major, version.minor) > (4, 1):
+        raise BackendError(f"macOS has no {version}: use the backend wgpu or gl33")
     wanted = (c_int * 4)(_OPENGL_PROFILE, _CORE_PROFILE, _ALLOW_OFFLINE_RENDERERS, 0)
     pixel_format, context = c_void_p(), c_void_p()
     error = _call("CGLChoosePixelFormat", "ippp", wanted, byref(pixel_format), byref(c_int()))
