@@ -1,18 +1,25 @@
-"""Nodes that run in NumPy: by their host contract, or else by ONNX's reference implementation."""
+"""Nodes that run in NumPy: by their host contract, or else by their lowering, evaluated on the run's values."""
 
-from collections.abc import Mapping
+import functools
+import uuid
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
-from onnx import ValueInfoProto, helper
 
+from glinfer._executor import reference
+from glinfer._executor.opaque import move_opaque, moves_opaque
 from glinfer._frontend.graph import Node
-from glinfer._plan.lowering import bind_node, planning_value
+from glinfer._frontend.schemas import output_types
+from glinfer._plan.lowering import bind_node, planning_value, signature_of
 from glinfer._registry import Registry
 from glinfer.backend import DeviceTensor
-from glinfer.dtypes import Array
+from glinfer.contracts import Operator
+from glinfer.dtypes import Array, DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant
+from glinfer.ir.graph import constant
+from glinfer.ir.known import known_array
 
 
 def on_host(value: Any) -> Any:
@@ -32,7 +39,8 @@ def run_on_host(node: Node, inputs: list[Any], registry: Registry, options: Mapp
             arrays = [_blank(value) if n in unread else on_host(value) for n, value in enumerate(inputs)]
             results = contract._invoke(arrays, *bind_node(node, _no_device, _no_device, options), planning_value)
         else:
-            results = _reference(node, on_host(inputs))
+            lowering = registry.operator(node.domain, node.op_type, node.opset, "lowering")
+            results = _without_host_contract(node, on_host(inputs), lowering, options)
     return [_owned(result) for result in results]
 
 
@@ -45,19 +53,46 @@ def _no_device(*arguments: Any, **settings: Any) -> NoReturn:
     raise UnsupportedError("a host operator cannot run a subgraph or compute on the device")
 
 
-def _reference(node: Node, inputs: list[Any]) -> list[Any]:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and most models never need it
-
-    feeds = {name: value for name, value in zip(node.inputs, inputs, strict=True) if name}
+def _without_host_contract(node: Node, inputs: list[Any], lowering: Operator | None, options: Mapping[str, Any]) -> Any:
+    """Evaluate the node's lowering. If that refuses, and the reference may not step in, its reason is the error."""
     try:
-        if "reference" not in node.memo:
-            given, wanted = ([ValueInfoProto(name=n) for n in names if n] for names in (feeds, node.outputs))
-            graph = helper.make_graph([node.proto], node.op_type, given, wanted)
-            node.memo["reference"] = ReferenceEvaluator(graph, opsets=dict(node.imports.opsets))
-        results = iter(node.memo["reference"].run(None, feeds))
-    except (ImportError, RuntimeError) as error:
-        raise UnsupportedError(f"it has no implementation for these inputs: {str(error).splitlines()[0]}") from error
-    return [next(results) if name else None for name in node.outputs]
+        if lowering is None:
+            raise UnsupportedError(f"it is not implemented at opset {node.opset} of {node.domain or 'ai.onnx'}")
+        evaluate = functools.partial(_evaluate, node, lowering, options)
+        return move_opaque(inputs, evaluate) if moves_opaque(node, inputs) else evaluate(inputs)
+    except UnsupportedError:
+        if not reference.is_allowed(node, inputs):
+            raise
+    return reference.run_reference(node, inputs)
+
+
+def _evaluate(node: Node, lowering: Operator, options: Mapping[str, Any], inputs: list[Any]) -> list[Any]:
+    types = output_types(node, signature_of(inputs))
+    bound = bind_node(node, _no_device, _apply, options)
+    results = lowering._invoke(_as_tensors(inputs), *bound, planning_value)
+    if any(node.outputs[len(results) :]):
+        raise UnsupportedError(f"it has {len(node.outputs)} outputs, and only the first {len(results)} are implemented")
+    return [_as_arrays(result, types.get(name)) for name, result in zip(node.outputs, results, strict=False)]
+
+
+def _apply(function: Callable[..., Any], *values: Any, **settings: Any) -> Any:
+    return function(*map(_as_tensors, values), **settings)
+
+
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_tensors(item) for item in value]
+    if isinstance(value, dict):
+        raise UnsupportedError("it takes tensors, not a map")
+    if not isinstance(value, np.ndarray):
+        return value
+    return constant(Constant(uuid.uuid4().hex, value.shape, value.dtype, lambda: value))  # not worth hashing
+
+
+def _as_arrays(value: Any, dtype: DType | None) -> Any:
+    if isinstance(value, list):
+        return [_as_arrays(item, None) for item in value]
+    return None if value is None else known_array(value).astype(dtype or value.dtype, copy=False)
 
 
 def _owned(value: Any) -> Any:

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.convolution import conv
-from glinfer._ops.narrow_floats import NARROW_FLOATS
+from glinfer._ops.narrow_floats import NARROW_FLOATS, NarrowFloat
 from glinfer._ops.table import Table
 from glinfer.dtypes import FLOAT32, INT32, UINT8, DType
 from glinfer.errors import ModelError, UnsupportedError
@@ -16,6 +17,12 @@ from glinfer.ir.known import known_array
 from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table()
+
+_QUANTIZED_FLOATS = NARROW_FLOATS | {
+    dtypes.from_onnx(code): NarrowFloat(mantissa_bits, least_exponent, greatest, greatest)
+    for name, mantissa_bits, least_exponent, greatest in (("FLOAT6E2M3", 3, 0, 7.5), ("FLOAT6E3M2", 2, -2, 28.0))
+    if (code := getattr(TensorProto, name, None))  # an older onnx has no float6
+}
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -43,15 +50,15 @@ def centered(x: Tensor, zero_point: Tensor | None, dtype: DType = INT32) -> Tens
     return T.elementwise(lambda v, z: T.cast(v, dtype) - T.cast(z, dtype), x, 0 if zero is None else zero, dtype=dtype)
 
 
-def saturated(ratio: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
-    """A value that has been divided by its scale, as the nearest in a quantized type."""
+def saturated(ratio: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True) -> Tensor:
+    """A value that has been divided by its scale, as the nearest in a quantized type. Integers always saturate."""
 
     def element(value: Expr, zero: Any) -> Any:
-        if dtype in NARROW_FLOATS:
-            return NARROW_FLOATS[dtype].nearest(value + zero)
+        if dtype in _QUANTIZED_FLOATS:
+            return _QUANTIZED_FLOATS[dtype].nearest(value + zero, saturate)
         return T.clip(T.round_even(value) + T.cast(zero, value.dtype), *dtypes.integer_range(dtype))
 
-    if dtype not in NARROW_FLOATS and not dtypes.is_integer(dtype):
+    if dtype not in _QUANTIZED_FLOATS and not dtypes.is_integer(dtype):
         raise UnsupportedError(f"a kernel does not round to {dtype}")
     return T.elementwise(element, ratio, 0 if zero_point is None else zero_point, dtype=dtype)
 
@@ -71,8 +78,6 @@ def quantize(
     dtype = dtypes.from_onnx(output_dtype) if output_dtype else UINT8 if zero_point is None else zero_point.dtype
     if zero_point is not None and zero_point.dtype != dtype:
         raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
-    if not saturate and dtype.name.startswith("float8"):
-        raise UnsupportedError("a kernel always saturates")
     working = dtypes.from_onnx(precision) if precision else scale.dtype
     if working not in (dtypes.FLOAT16, dtypes.BFLOAT16, dtypes.FLOAT64):
         working = FLOAT32
@@ -81,7 +86,8 @@ def quantize(
         x,
         spread(scale, x, axis, block_size),
     )
-    return saturated(ratio, None if zero_point is None else spread(zero_point, x, axis, block_size), dtype)
+    zero = None if zero_point is None else spread(zero_point, x, axis, block_size)
+    return saturated(ratio, zero, dtype, bool(saturate))
 
 
 @OPERATORS.op("DequantizeLinear", since=10)
@@ -129,8 +135,10 @@ def for_columns(parameter: Tensor, b: Tensor) -> Tensor:
 
 @OPERATORS.op("MatMulInteger", since=10)
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
-    a = centered(a, None if a_zero is None else for_rows(a_zero, a))
-    return T.matmul(a, centered(b, None if b_zero is None else for_columns(b_zero, b)))
+    """QLinearMatMul may also give it float8, whose sums are floats."""
+    sums = FLOAT32 if dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype) else INT32
+    a = centered(a, None if a_zero is None else for_rows(a_zero, a), sums)
+    return T.matmul(a, centered(b, None if b_zero is None else for_columns(b_zero, b), sums))
 
 
 @OPERATORS.op("ConvInteger", since=10)
@@ -158,8 +166,6 @@ def quantized_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    if not all(dtypes.is_integer(x.dtype) for x in (a, b, y_zero)):
-        raise UnsupportedError("a kernel multiplies quantized integers, not quantized floats")
     sums = matmul_integer(a, b, a_zero, b_zero)
     return requantized(sums, for_rows(a_scale, a), for_columns(b_scale, b), for_rows(y_scale, a), for_rows(y_zero, a))
 

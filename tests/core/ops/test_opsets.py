@@ -1,26 +1,29 @@
-"""Every version of every operator that onnx knows, from opset 7, has a contract that takes all that it may be given."""
+"""Every version of every operator that onnx knows has a contract that takes all that it may be given."""
 
 import inspect
 
 from onnx import defs
 
+from glinfer._executor.reference import ALLOWLIST
 from glinfer._ops import glinfer_ops
 from support.models import check, noise
 
 CONTRACTS = glinfer_ops()
-#: ONNX's reference implementation computes these.
-LEFT_TO_THE_REFERENCE = {"ImageDecoder", "StringConcat"}
+REFUSED = {"Gradient"}
 
 
 def versions():
-    """Each schema of the default domain, with each opset in which it holds."""
-    names = sorted({schema.name for schema in defs.get_all_schemas() if not schema.domain})
-    opsets = range(7, defs.onnx_opset_version() + 1)
-    return [(defs.get_schema(name, opset), opset) for name in names for opset in opsets if defs.has(name, opset)]
+    """Each schema of each of ONNX's domains, with each opset in which it holds."""
+    return [
+        (defs.get_schema(name, opset, domain), opset)
+        for domain, name in sorted({(schema.domain, schema.name) for schema in defs.get_all_schemas()})
+        for opset in range(1, defs.C.schema_version_map()[domain][1] + 1)
+        if defs.has(name, opset, domain)
+    ]
 
 
 def contracts_of(schema, opset):
-    own = [c for c in CONTRACTS if (c.domain, c.name) == ("", schema.name) and c.since <= opset]
+    own = [c for c in CONTRACTS if (c.domain, c.name) == (schema.domain, schema.name) and c.since <= opset]
     return {contract.kind: contract for contract in sorted(own, key=lambda contract: contract.since)}.values()
 
 
@@ -34,7 +37,7 @@ def not_taken(schema, contract):
 
 def test_every_operator_has_a_contract_or_a_function_body():
     bodiless = [(s, opset) for s, opset in versions() if not (s.has_function or s.has_context_dependent_function)]
-    assert {schema.name for schema, opset in bodiless if not contracts_of(schema, opset)} == LEFT_TO_THE_REFERENCE
+    assert {s.name for s, opset in bodiless if not contracts_of(s, opset)} - ALLOWLIST.keys() == REFUSED
 
 
 def test_contracts_take_every_input_and_attribute():

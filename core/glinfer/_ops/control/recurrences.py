@@ -37,12 +37,12 @@ def rnn(
 
 
 for _name in ("RNN", "GRU"):
-    OPERATORS.op(_name, since=7)(functools.partial(rnn, _name))
-    OPERATORS.op(_name, since=7, kind="control")(functools.partial(rnn, _name))
+    OPERATORS.op(_name)(functools.partial(rnn, _name))
+    OPERATORS.op(_name, kind="control")(functools.partial(rnn, _name))
 
 
-@OPERATORS.op("LSTM", since=7)
-@OPERATORS.op("LSTM", since=7, kind="control")
+@OPERATORS.op("LSTM")
+@OPERATORS.op("LSTM", kind="control")
 def lstm(
     x: Any,
     w: Any,
@@ -79,7 +79,9 @@ def _cell(
     clip: float | None = None,
     input_forget: int = 0,
     linear_before_reset: int = 0,
+    output_sequence: int = 0,
 ) -> cells.Cell:
+    """Before opset 7, `output_sequence` said whether Y may be left out, which the node's outputs also say."""
     if direction not in _DIRECTIONS:
         raise ModelError(f"there is no direction {direction!r}")
     defaults = _DEFAULT_ACTIVATIONS[kind] * len(_DIRECTIONS[direction])

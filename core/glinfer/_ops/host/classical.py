@@ -1,4 +1,4 @@
-"""Linear models, support vector machines and scalers. The rest of ai.onnx.ml is left to ONNX's reference."""
+"""Linear models, support vector machines and scalers."""
 
 import itertools
 import math

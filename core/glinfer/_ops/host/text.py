@@ -1,4 +1,4 @@
-"""Operators on text. Those not here are left to ONNX's reference implementation."""
+"""Operators on text."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -35,6 +35,18 @@ def string_normalizer(
     dropped = set(map(compared, stopwords))
     kept = [_CASES[case_change_action](word) for word in x.flat if compared(word) not in dropped]
     return np.array(kept or [""], dtypes.STRING).reshape(*x.shape[:-1], -1)
+
+
+@OPERATORS.op("StringConcat", since=20, kind="host")
+def string_concat(a: Array, b: Array) -> Array:
+    """it works on strings"""
+    return np.asarray(a + b, dtypes.STRING)
+
+
+@OPERATORS.op("Equal", since=19, kind="host")
+def equal(a: Array, b: Array) -> Array:
+    """it works on strings"""
+    return np.asarray(a == b)
 
 
 @OPERATORS.op("RegexFullMatch", since=20, kind="host")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from glinfer import dtypes
-from glinfer._ops.host.scores import labels_of, transformed
+from glinfer._ops.host.scores import TRANSFORMS, labels_of, transformed
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.dtypes import Array
@@ -23,7 +23,10 @@ _TESTS = {
     "BRANCH_EQ": np.equal,
     "BRANCH_NEQ": np.not_equal,
 }
-_AGGREGATES = {"SUM": np.add, "AVERAGE": np.add, "MIN": np.fmin, "MAX": np.fmax}
+#: The number of the test that follows those above: whether a value is in a set.
+_MEMBER = len(_TESTS)
+#: In the order of their numbers.
+_AGGREGATES = {"AVERAGE": np.add, "SUM": np.add, "MIN": np.fmin, "MAX": np.fmax}
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,14 @@ class _Forest:
     """Arrays over all the nodes of all the trees."""
 
     roots: Array
-    tests: Array  # a position in _TESTS, or -1 for a leaf
+    tests: Array  # a position in _TESTS, _MEMBER, or -1 for a leaf
     features: Array
     thresholds: Array
     missing_is_true: Array
     children: Array  # [nodes, 2]: where to go if the test fails, and if it holds
     votes: Array  # [nodes, targets], with NaN where there is no vote
     aggregate: str
+    sets: Mapping[int, Array]  # for each node that tests membership
 
     def scores(self, x: Array) -> Array:
         """[examples, targets], with NaN where no tree voted."""
@@ -61,6 +65,8 @@ class _Forest:
             for number, test in enumerate(_TESTS.values()):
                 if (chosen := tests == number).any():
                     holds |= chosen & test(values, self.thresholds[nodes])
+            for node in np.unique(nodes[tests == _MEMBER]):
+                holds[nodes == node] |= np.isin(values[nodes == node], self.sets[node])
             at[moving] = self.children[nodes, holds.astype(np.intp)]
         raise ModelError("one of its trees has a cycle")
 
@@ -90,6 +96,7 @@ def _forest(info: NodeInfo, attributes: Mapping[str, Any], vote: str, targets: i
             children=np.array(children),
             votes=votes,
             aggregate=aggregate,
+            sets={},
         )
     forest: _Forest = info.state["forest"]
     return forest
@@ -134,3 +141,48 @@ def tree_ensemble_classifier(
         scores = scores + base
     scores = scores.astype(dtypes.FLOAT32)
     return labels[scores.argmax(1)], transformed(scores, post_transform).astype(dtypes.FLOAT32)
+
+
+@OPERATORS.op("TreeEnsemble", since=5, kind="host")
+def tree_ensemble(x: Array, *, post_transform: int = 0, info: NodeInfo, **attributes: Any) -> Array:
+    """it walks decision trees"""
+    if "forest" not in info.state:
+        info.state["forest"] = _forest_with_leaves_apart(**attributes)
+    scores = np.nan_to_num(info.state["forest"].scores(np.atleast_2d(x)), posinf=np.inf, neginf=-np.inf)
+    return transformed(scores, dict(enumerate(TRANSFORMS))[post_transform]).astype(x.dtype)
+
+
+def _forest_with_leaves_apart(
+    *,
+    tree_roots: Sequence[int],
+    nodes_modes: Array,
+    leaf_targetids: Sequence[int],
+    leaf_weights: Array,
+    n_targets: int = 0,
+    aggregate_function: int = 1,
+    membership_values: Array | None = None,
+    **nodes: Any,
+) -> _Forest:
+    """TreeEnsemble numbers its leaves by themselves. Here they follow the other nodes."""
+    count, leaves = len(nodes_modes), len(leaf_targetids)
+    if (nodes_modes > _MEMBER).any():
+        raise ModelError(f"{nodes_modes.max()} is not a mode of a node")
+    children = [
+        np.add(nodes[f"nodes_{side}nodeids"], count * np.array(nodes[f"nodes_{side}leafs"], bool))
+        for side in ("false", "true")
+    ]
+    votes = np.full((count + leaves, n_targets or max(leaf_targetids) + 1), np.nan)
+    votes[count + np.arange(leaves), leaf_targetids] = leaf_weights
+    members = np.zeros(0) if membership_values is None else membership_values
+    sets = np.split(members, np.flatnonzero(np.isnan(members)))  # NaN ends a set, and is equal to no value
+    return _Forest(
+        roots=np.array(tree_roots),
+        tests=np.concatenate([nodes_modes.astype(int), np.full(leaves, -1)]),
+        features=np.array(nodes["nodes_featureids"]),
+        thresholds=_numbers(nodes, "nodes_splits"),
+        missing_is_true=np.array(nodes.get("nodes_missing_value_tracks_true") or [0] * count, bool),
+        children=np.stack(children, 1),
+        votes=votes,
+        aggregate=dict(enumerate(_AGGREGATES))[aggregate_function],
+        sets=dict(zip(np.flatnonzero(nodes_modes == _MEMBER).tolist(), sets, strict=False)),
+    )
