@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onnx import defs
 
+from glinfer._executor.reference import ALLOWLIST
 from glinfer._ops import glinfer_ops
 from node_cases.results import BACKENDS, FAILURES, ONNX_RELEASE, failure_of
 from node_cases.running import DEVICE, FAILS
@@ -71,6 +72,7 @@ with onnxruntime, and `tests/core/codegen/test_compositions.py` looks for faults
 | AveragePool from opset 22, with `ceil_mode` and `count_include_pad` | Divides by the whole window, as ONNX's \
 tests require, and logs a warning. | Leaves out what hangs over the pads, as PyTorch does. |
 | Pooling with a window larger than its input | An empty result or an error. | Sometimes one element. |
+| TreeEnsemble | `post_transform` 1 is SOFTMAX and 2 is LOGISTIC, as ONNX says. | Swaps them. |
 | Linear Resize of integers | Rounds. | Truncates. |
 | A mean of no elements | NaN. | 0. |
 | MatMulNBits, QMoE | Never narrows the activations. | May round them to int8. |
@@ -89,6 +91,16 @@ Kokoro's waveform depends on those signs, and so differs. |
 | reference | ONNX's reference implementation computes it on the host. |
 
 A node also goes to the host if its backend cannot compute its types exactly, as no shader can float64.
+
+Strings and complex numbers go to the host, where every operator that only moves elements takes them.
+
+ONNX's reference implementation ignores some attributes, so it serves only versions and attributes that are tested:
+ImageDecoder (with Pillow), the formats of DequantizePacked that have a codebook, Gemm of integers by a fraction, Resize
+by a scale that is no ratio of small integers, and scatters that reduce strings or complex numbers. Any other node that
+a lowering refuses raises `UnsupportedError` with the reason.
+
+These are refused: Gradient; Col2Im, GridSample and interpolation of strings or complex numbers; and before opset 7,
+Dropout with `is_test=0`, and BatchNormalization with `is_test=0` and one output.
 
 "From" is the first opset that has a contract. Under each backend is the number of the operator's own node tests
 that pass without the host, and in brackets the number that fail. The rest pass with the host.
@@ -159,7 +171,9 @@ def _how(contracts, schema):
     kinds = [kind for kind in ("lowering", "control", "host") if any(contract.kind == kind for contract in contracts)]
     if kinds:
         return ", ".join(kinds)
-    return "function" if schema.has_function or schema.has_context_dependent_function else "reference"
+    if schema.has_function or schema.has_context_dependent_function:
+        return "function"
+    return "reference" if schema.name in ALLOWLIST else "refused"
 
 
 def _cell(rows, backend):

@@ -279,15 +279,20 @@ def _check_operators(model: Model, registry: Registry) -> None:
         return
     operators = registry.operators
     unknown = [
-        f"{use.op_type} (domain {use.domain or 'ai.onnx'}, opset {use.opset})"
+        use
         for use in model.operators
         if not any(contract.since <= use.opset for contract in operators.get((use.domain, use.op_type), ()))
         if find_schema(*use) is None
     ]
     if unknown:
-        raise UnsupportedError(
-            registry.explain(f"{model.name} has unknown operators: {', '.join(unknown)}. A plugin can add them")
-        )
+        names = ", ".join(f"{use.op_type} (domain {use.domain or 'ai.onnx'}, opset {use.opset})" for use in unknown)
+        cure = "A plugin can add them"
+        if any(use.domain in ("com.microsoft.nchwc", "com.ms.internal.nhwc") for use in unknown):
+            cure = (
+                "onnxruntime has rewritten it for one machine's memory layout: use the original model, or save it "
+                "again with graph_optimization_level at ORT_ENABLE_EXTENDED"
+            )
+        raise UnsupportedError(registry.explain(f"{model.name} has unknown operators: {names}. {cure}"))
 
 
 def _as_glinfer_error(error: Exception) -> GlinferError:

@@ -246,6 +246,12 @@ def test_an_operator_with_no_implementation_is_refused():
         run('y = ai.onnx.preview.training.Gradient<xs=["x"], y="x">(x)', {"x": noise(2)})
 
 
+def test_a_model_in_onnxruntimes_blocked_layout_is_told_how_to_be_saved():
+    model = make_model("y = com.microsoft.nchwc.ReorderInput(x)", {"x": noise(1, 8, 2, 2)})
+    with pytest.raises(UnsupportedError, match=r"ReorderInput \(domain com\.microsoft\.nchwc.*ORT_ENABLE_EXTENDED"):
+        glinfer.InferenceSession(model, "numpy")
+
+
 def typed(values, name):
     return f32(values).astype(helper.tensor_dtype_to_np_dtype(getattr(TensorProto, name)))
 
