@@ -13,7 +13,7 @@ from glinfer import tensor as T
 from glinfer._ops import activations, casts, elementwise, normalization, pooling, products, resize, shapes, slices
 from glinfer._ops.sliding import per_channel
 from glinfer._ops.table import Table
-from glinfer.contracts import NodeInfo
+from glinfer.contracts import NodeInfo, Operator
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.tensor import Tensor
 
@@ -28,7 +28,7 @@ _WITH_CONSUMED_INPUTS = (
 _WITH_AXIS = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")
 
 
-def _successor(name: str) -> Callable[..., Any]:
+def _successor(name: str) -> Operator:
     listed = (*elementwise.OPERATORS, *activations.OPERATORS, *normalization.OPERATORS)
     return min((contract for contract in listed if contract.name == name), key=lambda contract: contract.since)
 
