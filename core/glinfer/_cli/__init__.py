@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import glinfer
 from glinfer._cli.commands import COMMANDS
-from glinfer._cli.terminal import one_line, reporting
+from glinfer._cli.terminal import escape_unencodable, one_line, reporting
 from glinfer._registry import installed
 from glinfer.errors import GlinferError
 
@@ -22,6 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return its exit status."""
+    escape_unencodable()
     try:
         with reporting():
             arguments = _parse(sys.argv[1:] if argv is None else argv)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import logging
 import shutil
@@ -17,6 +18,12 @@ from glinfer.errors import GlinferError
 _TICK_SECONDS = 0.5
 _CLEAR_LINE = "\r\x1b[K"
 _PIPE_COLUMNS = 200
+
+
+def escape_unencodable() -> None:
+    """Make standard output escape what its encoding lacks, as standard error does. A pipe on Windows is not Unicode."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def printable(text: object) -> str:
@@ -49,9 +56,11 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     grid = table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for title in columns:
         grid.add_column(title.lstrip(">"), justify="right" if title.startswith(">") else "left", overflow="fold")
-    for row in rows:
-        grid.add_row(*(text.Text(printable(cell)) for cell in row))
     screen = console.Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS)
+    for row in rows:
+        # Escaped before the columns are measured, so that they stay aligned.
+        cells = (printable(cell).encode(screen.encoding, "backslashreplace").decode(screen.encoding) for cell in row)
+        grid.add_row(*map(text.Text, cells))
     with screen.capture() as drawn:
         screen.print(grid)
     print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")

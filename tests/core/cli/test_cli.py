@@ -168,6 +168,38 @@ def test_names_stay_text(glinfer, backend, tmp_path):
     assert any(f"Relu {AWKWARD!r}" in event["args"].get("nodes", ()) for event in events)
 
 
+@pytest.fixture
+def piped(monkeypatch):
+    """Runs a command line on a model with foreign names, and gives what it wrote to a pipe in a Windows code page."""
+    model = make_model("y = Relu(x)", {"x": ("float32", [2, 4])})
+    model.graph.input[0].name = model.graph.node[0].input[0] = "é输入"
+    model.graph.output[0].name = model.graph.node[0].output[0] = "é输出"
+    onnx.save(model, "模型.onnx")
+
+    def call(line):
+        with io.TextIOWrapper(io.BytesIO(), "cp1252") as pipe, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", pipe)
+            assert main(line.split()) == 0
+            return pipe.buffer.getvalue().decode("cp1252")
+
+    return call
+
+
+@pytest.mark.parametrize("command", ["run", "inspect", "profile", "check", "bench"])
+def test_a_pipe_gets_escapes_for_what_its_encoding_lacks(piped, command):
+    line = f"{command} 模型.onnx -i é输入=x.npy --backend numpy"
+    printed = piped(line)
+    assert r"é\u8f93" in printed
+    assert len({len(row) for row in printed.splitlines() if row.startswith("|")}) <= 2  # inspect has two tables
+    report = json.loads(piped(f"{line} --json"))
+    assert list(report["outputs" if command == "run" else "inputs"]) == ["é输出" if command == "run" else "é输入"]
+
+
+def test_a_plugins_command_gets_those_escapes_too(piped):
+    pytest.importorskip("glinfer_webgl_compat")
+    assert r"wrote \u7ad9" in piped("export 模型.onnx -o 站")
+
+
 def test_devices_lists_each_backend(glinfer, backend):
     [listed] = [entry for entry in json.loads(glinfer("devices --json")) if entry["backend"] == backend]
     assert listed["devices"][0]["name"] in glinfer("devices")
@@ -194,7 +226,7 @@ def test_plugins_add_commands_and_broken_ones_are_named(tmp_path):
     assert "say 100% hello" in in_a_process("-m", "glinfer", "--help").stdout
     greeted = in_a_process("-m", "glinfer", "greet", "world")
     assert (greeted.returncode, greeted.stdout) == (3, "world\n")
-    listed = " ".join(in_a_process("-m", "glinfer", "plugins").stdout.split())
+    listed = " ".join(in_a_process("-m", "glinfer", "plugins").stdout.replace("|", " ").split())
     assert "greeter greeter commands greet" in listed
     assert "bad greeter FAILED loading it raised ModuleNotFoundError: No module named 'absent'" in listed
 
