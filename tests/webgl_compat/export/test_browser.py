@@ -1,7 +1,8 @@
-"""Exported models under real WebGL 1 and WebGL 2, in one Chromium for each. It also refuses shaders that Mesa takes."""
+"""Exported models under real WebGL 1 and WebGL 2, in Chromium and Firefox, which refuse shaders that Mesa takes."""
 
 import base64
-import os
+import copy
+import functools
 import traceback
 
 import numpy as np
@@ -9,13 +10,18 @@ import onnx
 import pytest
 
 from glinfer._cli import main
+from support import chromium, firefox
 from support.browser_models import SAMPLES
-from support.chromium import CHROMIUM, run_module
-from support.environment import BACKENDS, ROOT
+from support.environment import BACKENDS, ROOT, missing
 from support.exact_math import EVERYWHERE, WIDE, table
 from support.models import assert_close, make_model, noise, onnxruntime_run
 
 TARGETS = [name for name in BACKENDS if name in ("webgl1", "webgl2")]
+#: The programs that each needs, and how to run a module in it.
+BROWSERS = {
+    "chromium": ({"chromium": chromium.CHROMIUM}, functools.partial(chromium.run_module, renderer="swiftshader")),
+    "firefox": ({"firefox": firefox.FIREFOX, "Xvfb": firefox.XVFB}, firefox.run_module),
+}
 SMALL_DEVICES = {
     "small_textures": ["max_texture_size=32", "samplers=8"],
     "more_textures_than_samplers": ["max_texture_size=16", "samplers=8"],
@@ -60,9 +66,11 @@ class Visit:
     def job(self, name, kind, folder, *runs, **more):
         self.jobs[name] = {"kind": kind, "folder": folder, "target": self.target, "runs": [*map(encoded, runs)], **more}
 
-    def open(self):
-        page = ROOT / "tests/support/browser_page.mjs"
-        self.outcomes |= run_module(self.folder, page, self.jobs, "swiftshader", timeout=300)
+    def opened_in(self, run_module):
+        """A copy that has the outcomes from one browser."""
+        visit, page = copy.copy(self), ROOT / "tests/support/browser_page.mjs"
+        visit.outcomes = self.outcomes | run_module(self.folder, page, self.jobs, timeout=300)
+        return visit
 
     def __getitem__(self, name):
         assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
@@ -74,11 +82,26 @@ class Visit:
         return [np.frombuffer(base64.b64decode(data), dtype).reshape(dims) for _, (dtype, dims, data) in result]
 
 
+@pytest.fixture(scope="module", params=BROWSERS)
+def browser(request):
+    programs, run_module = BROWSERS[request.param]
+    if absent := [name for name, path in programs.items() if path is None]:
+        missing(f"the tests in {request.param} need {' and '.join(absent)} on PATH")
+    return run_module
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """Gives the exports for a target, which the browsers share."""
+    return functools.cache(lambda target: prepare(Visit(tmp_path_factory.mktemp("site"), target)))
+
+
 @pytest.fixture(scope="module", params=TARGETS)
-def visit(request, tmp_path_factory):
-    if CHROMIUM is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    visit = Visit(tmp_path_factory.mktemp("site"), request.param)
+def visit(request, browser, exports):
+    return exports(request.param).opened_in(browser)
+
+
+def prepare(visit):
     for name, (model, feeds) in SAMPLES.items():
         visit.export(name, model, feeds)
     for name in [*EVERYWHERE, *(WIDE if visit.target == "webgl2" else ())]:
@@ -101,7 +124,6 @@ def visit(request, tmp_path_factory):
     visit.export("square", make_model("y = Mul(x, x)", numbers[0]), *numbers)
     visit.export("names", awkwardly_named(), dict(zip(AWKWARD_NAMES, np.float32([[5, 7], [1, 2]]), strict=False)))
     visit.job("page", "page", "names")
-    visit.open()
     return visit
 
 
