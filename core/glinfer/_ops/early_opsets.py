@@ -29,7 +29,7 @@ _WITH_AXIS = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow
 
 
 def _successor(name: str) -> Operator:
-    listed = (*elementwise.OPERATORS, *activations.OPERATORS, *normalization.OPERATORS)
+    listed: list[Operator] = [*elementwise.OPERATORS, *activations.OPERATORS, *normalization.OPERATORS]
     return min((contract for contract in listed if contract.name == name), key=lambda contract: contract.since)
 
 
