@@ -33,7 +33,7 @@ class Limits:
     groups: int = 65535  # along one axis of a dispatch
     memory_bytes: int = 1 << 60
     #: The register budget: how many 32-bit values an invocation can hold before it spills. Only speed depends on it.
-    registers: int = 256
+    registers: int = 1 << 30
 
     @property
     def is_a_cpu(self) -> bool:

@@ -14,11 +14,11 @@ from glinfer_wgpu_gl._compile.kernels.tilings import Tiling
 from glinfer_wgpu_gl._compile.kernels.workgroup import places_in_tile
 from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, lanes_of
 from glinfer_wgpu_gl._compile.storage import scalar_type, vector_type
-from glinfer_wgpu_gl._target import Target
+from glinfer_wgpu_gl._target import Limits, Target
 
 
 class _Share(NamedTuple):
-    """One vector that a thread prefetches from a buffer, and then stores in a shared tile."""
+    """One vector that a thread loads from a buffer, and then stores in a shared tile."""
 
     name: str
     load: str  # with {turn} left open
@@ -26,11 +26,11 @@ class _Share(NamedTuple):
 
 
 def build(step: Step, target: Target) -> Launch:
-    return _Writer(step).launch()
+    return _Writer(step, target.limits).launch()
 
 
 class _Writer:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, limits: Limits) -> None:
         self.step, self.source = step, step.primitive
         self.tiling: Tiling = self.source.tiling
         *self.batch_shape, self.rows, self.depth = self.source.a.shape
@@ -45,6 +45,7 @@ class _Writer:
         self.down, self.across = tiling.rows // tiling.thread_rows, tiling.columns // tiling.thread_columns
         self.sums = [(i, j) for i in range(tiling.thread_rows) for j in range(tiling.thread_columns // 4)]
         self.b_pitch = tiling.columns // 4
+        self.prefetches = tiling.registers(prefetching=True) <= limits.registers
         loads = ir.loads(step.epilogue.body) if step.epilogue else []
         has_residual = any(ir.hint(load.value.size) >= ir.hint(step.output.size) for load in loads)
         self.loads_first = has_residual and step.output.dtype == self.dtype and tiling.slices == 1
@@ -158,15 +159,22 @@ class _Writer:
 
     def _loop(self) -> None:
         shader, shares = self.shader, self._shares()
-        for share in shares:
-            shader.line(f"{self.vector} {share.name} = {share.load.format(turn=0)};")
+
+        def fetch(turn: str, declare: bool = True) -> None:
+            for share in shares:
+                shader.line(f"{f'{self.vector} ' * declare}{share.name} = {share.load.format(turn=turn)};")
+
+        if self.prefetches:
+            fetch("0")
         with shader.block(f"for (int turn = 0; turn < {shader.size(self.turns)}; turn++)"):
+            if not self.prefetches:
+                fetch("turn")
             shader.line("\n".join(store for share in shares for store in share.stores))
             shader.line("barrier();")
-            shader.line("// The next tiles are on their way while these are multiplied.")
-            with shader.block(f"if (turn + 1 < {shader.size(self.turns)})"):
-                for share in shares:
-                    shader.line(f"{share.name} = {share.load.format(turn='turn + 1')};")
+            if self.prefetches:
+                shader.line("// The next tiles are on their way while these are multiplied.")
+                with shader.block(f"if (turn + 1 < {shader.size(self.turns)})"):
+                    fetch("turn + 1", declare=False)
             self._multiply()
             shader.line("barrier();")
 

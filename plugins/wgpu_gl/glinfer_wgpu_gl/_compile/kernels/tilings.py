@@ -61,8 +61,18 @@ class Tiling:
     def shared_bytes(self) -> int:
         return 4 * self.a_scalars + 16 * self.b_vectors
 
+    def registers(self, *, prefetching: bool = False) -> int:
+        """An estimate of a thread's registers, fitted to Intel's compiler, which keeps two copies of each sum."""
+        copied = sum(-(-side * self.depth // (4 * self.threads)) for side in (self.rows, self.columns))
+        block = self.thread_rows * self.thread_columns + self.thread_rows + self.thread_columns
+        return 4 + 2 * block + (7 if prefetching else 3) * copied
+
     def fits(self, limits: Limits) -> bool:
-        return self.threads <= limits.invocations and self.shared_bytes <= limits.shared_bytes
+        return (
+            self.threads <= limits.invocations
+            and self.shared_bytes <= limits.shared_bytes
+            and self.registers() <= limits.registers
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +107,8 @@ SHAPES = (
     Tiling(16, 32, 64, 4, 4, slices=8),
     Tiling(16, 16, 64, 4, 4, slices=8),
 )
+#: These stand in for the large tiles above, where those exceed the register budget.
+LEAN_SHAPES = (Tiling(64, 64, 16, 4, 4), Tiling(32, 64, 16, 4, 4), Tiling(128, 16, 8, 4, 4))
 #: For a software renderer, which compiles these in a fifth of the time, and runs them faster too.
 SHALLOW_SHAPES = (Tiling(64, 64, 4, 8, 8), Tiling(32, 32, 4, 8, 8), Tiling(64, 16, 4, 8, 8), Tiling(8, 64, 4, 4, 8))
 _SPLIT_K = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -139,9 +151,10 @@ def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
     """The tilings that fit, the most promising first."""
     if limits.is_a_cpu:
         return sorted(SHALLOW_SHAPES, key=lambda tiling: _operations(problem, tiling))
+    is_tight = any(shape.registers() > limits.registers for shape in SHAPES)
     found = [
         dataclasses.replace(shape, split_k=split_k)
-        for shape in SHAPES
+        for shape in SHAPES + LEAN_SHAPES * is_tight
         if shape.fits(limits)
         for split_k in _SPLIT_K
         if split_k == 1 or problem.depth >= 2 * split_k * shape.depth
