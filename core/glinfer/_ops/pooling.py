@@ -101,6 +101,12 @@ def average_pool_of_whole_windows(x: Tensor, *, count_include_pad: int = 0, **ge
             "AveragePool with ceil_mode and count_include_pad divides by its whole window from opset 22, as ONNX's "
             "tests require. For the edges that onnxruntime and PyTorch give, export to an older opset."
         )
+    return mean_of_whole_windows(x, **geometry)
+
+
+def mean_of_whole_windows(x: Tensor, **geometry: Any) -> Tensor:
+    """An average pool that divides by its whole window, wherever that lies."""
+    window = Window.over(x.shape[2:], **geometry)
     return _pool("add", x, window) / T.product(window.taps)
 
 

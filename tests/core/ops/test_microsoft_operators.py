@@ -1,27 +1,11 @@
 """The com.microsoft operators, against onnxruntime."""
 
-import re
-
 import numpy as np
 import pytest
 
-import glinfer
-from support.models import assert_close, check, make_model, noise, onnxruntime_run
+from support.microsoft import agree, expected, in_domain, run
+from support.models import assert_close, make_model, noise, onnxruntime_run
 from support.quantized import INT4, levels, steps_of
-
-
-def in_domain(body):
-    """An operator that is written with a dot before it is one of com.microsoft."""
-    return re.sub(r"= \.", "= com.microsoft.", body)
-
-
-def agree(body, feeds, constants=None, backend="numpy", **options):
-    check(backend, in_domain(body), feeds, constants, **options)
-
-
-def run(body, feeds):
-    with glinfer.InferenceSession(make_model(in_domain(body), feeds), "numpy", host_fallback=False) as session:
-        return session.run(None, feeds)
 
 
 def test_activations_and_norms(backend):
@@ -103,6 +87,20 @@ def test_gather_block_quantized(bits, data, zeros):
     agree(body, {"i": np.int64([[6, 0], [-2, 3]])}, constants, opset=21)
 
 
+def test_matmul_n_bits_with_no_weights_gives_its_bias(backend):
+    weights = {"w": levels(0, 2, 8), "s": steps_of(0, 2), "b": noise(5)}
+    agree("y = .MatMulNBits<K=32, N=5, block_size=16>(x, w, s, , , b)", {"x": noise(2, 32)}, weights, backend)
+
+
+def test_g_idx_reads_packed_zero_points_as_it_reads_floats():
+    """With packed zero points onnxruntime's result changes even under a g_idx that reorders nothing."""
+    body, feeds = "y = .MatMulNBits<K=32, N=5, block_size=16>(x, w, s, z, g)", {"x": noise(2, 32)}
+    weights = {"w": levels(5, 2, 8), "s": steps_of(5, 2), "g": np.arange(32, dtype=np.int32) % 2}
+    packed = levels(5, 1)
+    fields = np.float32(packed >> np.uint8([0, 4]) & 15)
+    assert_close(run(body, feeds, weights | {"z": packed}), expected(body, feeds, weights | {"z": fields}))
+
+
 @pytest.mark.parametrize("kind", [0, 1])
 def test_matmul_bnb4(kind):
     body = f"y = .MatMulBnb4<K=21, N=5, block_size=16, quant_type={kind}>(x, w, s)"
@@ -150,107 +148,18 @@ def test_qlinear_operators_are_within_a_step(dtype):
         assert (got == wanted).mean() > 0.95
 
 
-MASKS = {
-    "ends": np.int32([4, 2]),
-    "ends and starts": np.int32([4, 3, 0, 1]),
-    "flags": np.int32([[1, 1, 0, 1], [1, 0, 0, 0]]),
-    "flags for each query": (noise(2, 4, 4) > 0).astype(np.int32) | np.eye(4, dtype=np.int32),
-}
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_qlinear_average_pool_past_the_edge(backend, channels_last):
+    """The scale is a power of two, so ties are exact. The odd zero point decides which way they round."""
+    window = f"kernel_shape=[2, 4], strides=[2, 3], pads=[0, 1, 0, 0], ceil_mode=1, channels_last={channels_last}"
+    body = f"""y1 = .QLinearAveragePool<{window}, count_include_pad=1>(x, s, z, s, z)
+        y2 = .QLinearAveragePool<{window}>(x, s, z, s, z)"""
+    agree(body, {"x": levels(1, 5, 5, 5)}, {"s": np.float32(0.25), "z": np.uint8(3)}, backend)
 
 
-@pytest.mark.parametrize("mask", MASKS)
-def test_attention_masks(mask):
-    body = """y1 = .Attention<num_heads=2, qkv_hidden_sizes=[8, 8, 4], scale=0.2>(x, w, b, mask, , extra)"""
-    if mask != "ends and starts":
-        body += " y2 = .MultiHeadAttention<num_heads=2, mask_filter_value=-3.0>(x, x, x, , mask)"
-    feeds = {"x": noise(2, 4, 6), "mask": MASKS[mask], "extra": noise(1, 2, 4, 4)}
-    agree(body, feeds, {"w": noise(6, 20), "b": noise(20)})
-
-
-def test_causal_attention_with_a_past(backend):
-    body = """y1, y2 = .Attention<num_heads=2, unidirectional=1>(x, w, b, , past)
-        y3, y4, y5 = .MultiHeadAttention<num_heads=2, unidirectional=1>(x, x, x, b, , , keys, values)"""
-    feeds = {"x": noise(2, 3, 8), "past": noise(2, 2, 2, 5, 4), "keys": noise(2, 2, 5, 4)}
-    agree(body, feeds | {"values": noise(2, 2, 5, 4, seed=1)}, {"w": noise(8, 24) / 3, "b": noise(24)}, backend)
-
-
-def test_quantized_attention():
-    constants = {"w": levels(8, 24), "b": noise(24), "s": np.float32(0.01), "z": np.uint8(128)}
-    body = "y = .QAttention<num_heads=2>(x, w, b, s, s, mask, z, z)"
-    agree(body, {"x": levels(2, 4, 8), "mask": MASKS["flags"]}, constants)
-
-
-def test_cross_attention_from_a_cache():
-    feeds = {"q": noise(2, 3, 8), "k": noise(2, 2, 5, 4), "v": noise(2, 2, 5, 4, seed=1), "b": noise(24)}
-    agree("y = .MultiHeadAttention<num_heads=2>(q, k, v, b)", feeds)
-
-
-def test_packed_inputs_are_the_same_attention():
-    packed = noise(2, 3, 2, 3, 4)
-    parts = {name: packed[:, :, :, n].reshape(2, 3, 8) for n, name in enumerate("qkv")}
-    want = onnxruntime_run(make_model(in_domain("y = .MultiHeadAttention<num_heads=2>(q, k, v)"), parts), parts)
-    body = "y1 = .MultiHeadAttention<num_heads=2>(qkv) y2 = .MultiHeadAttention<num_heads=2>(q, kv)"
-    assert_close(run(body, {"qkv": packed, "q": parts["q"], "kv": packed[:, :, :, 1:].copy()}), want * 2)
-
-
-def rotary_tables(rows, pairs):
-    angles = noise(rows, pairs) * 3
-    return {"cos": np.cos(angles), "sin": np.sin(angles)}
-
-
-@pytest.mark.parametrize("interleaved", [0, 1])
-def test_rotary_embedding(interleaved):
-    body = f"""y1 = .RotaryEmbedding<interleaved={interleaved}>(x, first, cos, sin)
-        y2 = .RotaryEmbedding<interleaved={interleaved}, rotary_embedding_dim=4, num_heads=2>(heads, at, cos, sin)"""
-    feeds = {"x": noise(2, 3, 8), "heads": noise(2, 2, 3, 6), "first": np.int64([4])}
-    agree(body, feeds | {"at": np.int64([[0, 6, 2], [1, 1, 5]])}, rotary_tables(7, 2))
-
-
-def group_query_feeds(queries, cached, lengths):
-    batch = len(lengths)
-    return {
-        "q": noise(batch, queries, 128), "k": noise(batch, queries, 64), "v": noise(batch, queries, 64, seed=1),
-        "keys": noise(batch, 2, cached, 32), "values": noise(batch, 2, cached, 32, seed=1),
-        "last": np.int32(lengths) - 1, "total": np.array(max(lengths), np.int32),
-    }  # fmt: skip
-
-
-def group_query(attributes="", inputs="q, k, v", more=""):
-    return f"""y, y_keys, y_values = .GroupQueryAttention<num_heads=4, kv_num_heads=2 {attributes}>(
-        {inputs}, keys, values, last, total {more})"""
-
-
-@pytest.mark.parametrize(
-    ("queries", "cached", "lengths"),
-    [(5, 0, [5, 5]), (1, 6, [7, 4]), (3, 4, [7]), (1, 9, [5, 3]), (4, 9, [4])],
-    ids=["prompt", "ragged token", "second chunk", "token in a long buffer", "prompt in a long buffer"],
-)
-@pytest.mark.parametrize(
-    "body",
-    [
-        group_query(),
-        group_query(", local_window_size=3, scale=0.1"),
-        group_query(", do_rotary=1", more=", cos, sin"),
-        "qkv = Concat<axis=2>(q, k, v)" + group_query(", do_rotary=1, rotary_interleaved=1", "qkv, , ", ", cos, sin"),
-        group_query(", softcap=2.0, smooth_softmax=1"),
-        group_query(more=", , , , , sinks"),
-    ],
-    ids=["plain", "window", "rotary", "packed", "softcap", "sinks"],
-)
-def test_group_query_attention(body, queries, cached, lengths):
-    agree(body, group_query_feeds(queries, cached, lengths), rotary_tables(12, 8) | {"sinks": noise(4)})
-
-
-def test_group_query_attention_on_a_device(backend):
-    body = group_query(", do_rotary=1, local_window_size=4", more=", cos, sin, at, extra")
-    feeds = group_query_feeds(1, 6, [7, 4]) | {"at": np.int64([[9], [2]]), "extra": noise(2, 1, 1, 7)}
-    agree(body, feeds, rotary_tables(12, 16), backend)
-
-
-@pytest.mark.parametrize("wrong", [{"last": np.int32([7])}, {"total": np.array(9, np.int32)}])
-def test_group_query_attention_refuses_lengths_beyond_its_cache(wrong):
-    with pytest.raises(glinfer.GlinferError, match=r"out of range|total_sequence_length"):
-        run(group_query(), group_query_feeds(1, 6, [7]) | wrong)
+def test_causal_conv_with_channels_last(backend):
+    body = "y1, y2 = .CausalConvWithState<channels_last=1, dilation=2>(x, w, b, past)"
+    agree(body, {"x": noise(2, 5, 2, 3), "past": noise(2, 4, 2, 3)}, {"w": noise(6, 1, 3), "b": noise(6)}, backend)
 
 
 def test_operators_that_onnx_adopted_later():
@@ -273,6 +182,21 @@ def test_mixture_of_experts(activation, normalized):
     agree(body, {"x": noise(2, 3, 8), "router": noise(6, 4)}, weights)
 
 
+def test_of_tied_experts_the_last_are_chosen(backend):
+    weights = {"up": noise(6, 4, 8), "down": noise(6, 8, 4)}
+    router = np.float32([[0, 0, 0, 0, 0, 0], [1, 1, 0, 1, 1, 0], [0, 2, 1, 1, 0, 1]])
+    agree("y = .MoE<k=2>(x, router, up, , down)", {"x": noise(3, 8), "router": router}, weights, backend)
+
+
+def test_swiglu_limit_after_activation():
+    """Only onnxruntime's CUDA kernel has this, so the expected value is the schema's formula."""
+    x, up, down = noise(3, 8), noise(1, 12, 8), noise(1, 8, 6)
+    gate, linear = x @ up[0, ::2].T, x @ up[0, 1::2].T
+    want = np.minimum(gate / (1 + np.exp(-1.7 * gate)), 1.5) * (linear.clip(-1.5, 1.5) + 1) @ down[0].T
+    body = f"y = .MoE<{SWIGLU}, swiglu_limit_after_activation=1>(x, router, up, , down)"
+    assert_close(run(body, {"x": x, "router": noise(3, 1)}, {"up": up, "down": down}), [want])
+
+
 def quantized_experts(bits, blocks, zero_points):
     """onnxruntime's CPU normalizes the routing weights of QMoE, whatever the attribute says."""
     weights = {"up": levels(4, 128, 8 * bits), "down": levels(4, 64, 8 * bits), "ub": noise(4, 128)}
@@ -293,6 +217,22 @@ def test_quantized_mixture_of_experts(bits, blocks, zero_points):
 
 def test_experts_on_a_device(backend):
     agree(*quantized_experts(4, (4,), True), backend)
+
+
+@pytest.mark.parametrize("normalized", [0, 1])
+def test_experts_with_router_weights(backend, normalized):
+    _, feeds, weights = quantized_experts(4, (), False)
+    inputs = "x, router, up, us, ub, down, ds, , , , , , , , mix"
+    body = f"y = .QMoE<k=2, normalize_routing_weights={normalized}, {SWIGLU}>({inputs})"
+    agree(body, feeds | {"mix": np.float32([[1, 2, 3, 4], [0, 0, 0, 0], [1, 2, 3, -1]])}, weights, backend)
+
+
+def test_each_layer_of_experts_has_its_own_width():
+    """onnxruntime's CPU lacks mixed widths, so a layer of 4 bits is widened to 8 with the same values."""
+    body, feeds, weights = quantized_experts(4, (), False)
+    wide = (weights["down"][..., None] >> np.uint8([0, 4]) & 15).reshape(4, 64, 64) + np.uint8(120)
+    got = run(body.replace("k=2", "k=2, fc2_expert_weight_bits=8"), feeds, weights | {"down": wide})
+    assert_close(got, expected(body, feeds, weights))
 
 
 def linear_attention(rule, length, queries=2, keys=2, rates=2):

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from glinfer import tensor as T
 from glinfer._ops.heads import Attending, after, merge_heads, rotated, split_heads
+from glinfer._ops.microsoft.fused import labelled
 from glinfer._ops.microsoft.quantized import matmul_integer_to_float
 from glinfer._ops.products import plus
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
-from glinfer.errors import ModelError, UnsupportedError
+from glinfer.dtypes import FLOAT32
+from glinfer.errors import InputError, ModelError, UnsupportedError
 from glinfer.ir import as_index
 from glinfer.tensor import Expr, Size, Tensor
 
@@ -17,24 +21,31 @@ OPERATORS = Table("com.microsoft")
 
 
 def split_features(x: Tensor, widths: Sequence[Size]) -> list[Tensor]:
-    """Queries, keys and values that lie side by side along the last axis."""
+    """Split packed queries, keys and values along the last axis, into parts of the given widths."""
     if sum(widths) != x.shape[-1]:
         raise ModelError(f"cannot split {list(x.shape)} into parts of the widths {list(widths)}")
     return [T.narrow(x, -1, sum(widths[:n]), width) for n, width in enumerate(widths)]
 
 
 def _padding_bias(mask: Tensor, q: Tensor, keys: Size, filter_value: float) -> Tensor:
-    """What a mask adds to the scores. It has a flag for each key, or each sequence's end and perhaps its start."""
+    """The bias that a padding mask adds to the attention scores.
+
+    A mask of rank 2 or 3 has a flag for each key. One of rank 1 begins with where each sequence ends. That is followed
+    by nothing, by where each starts, or by 2 * batch + 2 offsets that are not needed here.
+    """
     batch, _, queries, _ = q.shape
-    if mask.shape not in ((batch,), (2 * batch,), (batch, keys), (1, keys), (batch, 1), (batch, queries, keys)):
-        raise UnsupportedError(f"a mask {list(mask.shape)} is not one for {batch} sequences of {keys} keys")
+    if mask.ndim == 4:
+        raise UnsupportedError("it does not handle a mask of rank 4")
+    flags = (batch, keys), (1, keys), (batch, 1), (batch, queries, keys)
+    if mask.shape not in ((batch,), (2 * batch,), (3 * batch + 2,), *flags):
+        raise ModelError(f"a mask {list(mask.shape)} is not one for {batch} sequences of {keys} keys")
 
     def element(b: Expr, _: Expr, query: Expr, key: Expr) -> Any:
         if mask.ndim > 1:
             visible = T.broadcast_load(mask, (b, key) if mask.ndim == 2 else (b, query, key)) > 0
         else:
             visible = key < as_index(mask[b])
-            if mask.size != batch:
+            if mask.size == 2 * batch:
                 visible &= key >= as_index(mask[b + batch])
         return T.where(visible, 0.0, filter_value)
 
@@ -62,11 +73,42 @@ def _attending(
     return Attending(q, k, v, scale or None, bias, keep)
 
 
+def _cached(past: Tensor | None, new: Tensor, length: Size | None) -> tuple[Tensor, Tensor]:
+    """The keys or values to attend to, and the cache to return.
+
+    With no `length` the cache grows. With one, it has a fixed size, and the new tokens overwrite those after `length`.
+    """
+    if past is None or length is None:
+        grown = after(past, new)
+        return grown, grown
+    if T.replaced(past.shape, 2, 0) != T.replaced(new.shape, 2, 0):
+        raise ModelError(f"a cache {list(past.shape)} does not fit new tokens {list(new.shape)}")
+    if not 0 <= length <= past.shape[2] - new.shape[2]:
+        raise InputError(
+            f"past_sequence_length is {length}, with {new.shape[2]} new tokens and a cache of {past.shape[2]}"
+        )
+    present = T.map(past.shape, lambda *i: T.load_or(new, T.replaced(i, 2, i[2] - length), past[i]), new.dtype)
+    return T.narrow(present, 2, 0, length + new.shape[2]), present
+
+
+def _rotated_by_position(x: Tensor, first: Size, features: Size) -> Tensor:
+    """GPT-NeoX's rotary embedding of each head's leading features, for tokens from position `first` on."""
+    pairs = int(features) // 2
+
+    def angle(token: Expr, pair: Expr) -> Any:
+        return T.cast(token + first, FLOAT32) / 10000.0 ** (T.cast(pair, FLOAT32) / pairs)
+
+    cos = T.map((x.shape[2], pairs), lambda *i: T.cos(angle(*i)))
+    sin = T.map((x.shape[2], pairs), lambda *i: T.sin(angle(*i)))
+    return rotated(x, cos, sin, lambda _, token: (token,), pairs, interleaved=0)
+
+
 def _self_attention(
     projected: Tensor,
     mask: Tensor | None,
     past: Tensor | None,
-    bias: Tensor | None,
+    bias: Tensor | None = None,
+    past_length: Size | None = None,
     *,
     num_heads: int,
     qkv_hidden_sizes: Sequence[Size] = (),
@@ -75,14 +117,25 @@ def _self_attention(
     past_present_share_buffer: int = 0,
     **masking: Any,
 ) -> tuple[Tensor, ...]:
-    if do_rotary or past_present_share_buffer:
-        raise UnsupportedError("it does not handle do_rotary or past_present_share_buffer")
+    """What Attention and QAttention compute after their projection. `past` stacks the cached keys and values."""
+    if past is None or not past_present_share_buffer:
+        past_length = None
+    elif past_length is None:
+        raise ModelError("past_present_share_buffer needs the input past_sequence_length")
     parts = split_features(projected, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
     q, k, v = (split_heads(x, num_heads) for x in parts)
-    if past is not None:
-        k, v = (after(T.reshape(T.narrow(past, 0, n, 1), past.shape[1:]), x) for n, x in enumerate((k, v)))
-    y = merge_heads(_attending(q, k, v, k.shape[2] - q.shape[2], mask, bias, **masking).result())
-    return (y, T.concat([T.reshape(x, (1, *x.shape)) for x in (k, v)], 0)) if k.shape == v.shape else (y,)
+    past_key, past_value = (
+        None if past is None else T.reshape(T.narrow(past, 0, n, 1), past.shape[1:]) for n in (0, 1)
+    )
+    v, present_value = _cached(past_value, v, past_length)
+    first = v.shape[2] - q.shape[2]
+    if do_rotary:
+        q, k = (_rotated_by_position(x, first, rotary_embedding_dim or x.shape[3]) for x in (q, k))
+    k, present_key = _cached(past_key, k, past_length)
+    y = merge_heads(_attending(q, k, v, first, mask, bias, **masking).result())
+    if k.shape != v.shape:
+        return (y,)
+    return y, T.concat([T.reshape(x, (1, *x.shape)) for x in (present_key, present_value)], 0)
 
 
 @OPERATORS.op("Attention")
@@ -93,9 +146,11 @@ def attention(
     mask_index: Tensor | None = None,
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
+    past_sequence_length: T.Int | None = None,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    return _self_attention(plus(T.matmul(x, weights), bias), mask_index, past, attention_bias, **attributes)
+    projected = plus(T.matmul(x, weights), bias)
+    return _self_attention(projected, mask_index, past, attention_bias, past_sequence_length, **attributes)
 
 
 @OPERATORS.op("QAttention")
@@ -112,7 +167,7 @@ def quantized_attention(
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
     projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _self_attention(projected, mask_index, past, None, **attributes)
+    return _self_attention(projected, mask_index, past, **attributes)
 
 
 @OPERATORS.op("MultiHeadAttention")
@@ -125,6 +180,8 @@ def multi_head_attention(
     attention_bias: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
+    past_sequence_length: T.Int | None = None,
+    cache_indirection: Tensor | None = None,
     *,
     num_heads: int,
     node: NodeInfo,
@@ -138,14 +195,39 @@ def multi_head_attention(
         biases = split_features(bias, [x.shape[2] if x.ndim == 3 else x.shape[1] * x.shape[3] for x in parts])
         parts = [x + own if x.ndim == 3 else x for x, own in zip(parts, biases, strict=True)]
     q, k, v = (x if x.ndim == 4 else split_heads(x, num_heads) for x in parts)
-    k, v, past = after(past_key, k), after(past_value, v), 0 if past_key is None else past_key.shape[2]
+    past = 0 if past_key is None else past_key.shape[2] if past_sequence_length is None else past_sequence_length
+    k, present_key = _cached(past_key, k, past_sequence_length)
+    v, present_value = _cached(past_value, v, past_sequence_length)
+    if cache_indirection is not None and past_sequence_length is not None and past > 0:
+        k, v = _along_beams(k, v, cache_indirection, past)
     stages = _attending(q, k, v, past, key_padding_mask, attention_bias, **masking)
-    shown = [stages.masked] if any(node.outputs[3:]) else []
-    return merge_heads(stages.result(fused=not shown)), k, v, *shown
+    if not any(node.outputs[3:]):
+        return merge_heads(stages.result()), present_key, present_value
+    scores = stages.masked
+    if stages.keep is not None:  # onnxruntime shows a later key's score as the lowest finite number
+        scores = T.where(stages.keep, scores, float(np.finfo(q.dtype).min))
+    return merge_heads(stages.result(fused=False)), present_key, present_value, labelled(scores, q.dtype)
+
+
+def _along_beams(k: Tensor, v: Tensor, indirection: Tensor, past: Size) -> tuple[Tensor, Tensor]:
+    """Keys and values as a beam search sees them: `indirection` names the beam that holds each of the past tokens."""
+    if indirection.ndim != 3 or T.product(indirection.shape[:2]) != k.shape[0] or indirection.shape[2] < past:
+        raise ModelError(f"cache_indirection {list(indirection.shape)} does not fit keys {list(k.shape)}")
+    beams = indirection.shape[1]
+    sources = T.positions(T.narrow(indirection, 2, 0, past), beams, from_end=False)
+
+    def gathered(x: Tensor) -> Tensor:
+        def element(b: Expr, head: Expr, position: Expr, feature: Expr) -> Expr:
+            row = T.where(position < past, b // beams * beams + as_index(sources[b // beams, b % beams, position]), b)
+            return x[row, head, position, feature]
+
+        return T.map(x.shape, element, x.dtype)
+
+    return gathered(k), gathered(v)
 
 
 def _unstacked(x: Tensor) -> list[Tensor]:
-    """The parts of a packed input [batch, position, head, part, feature], or else the input."""
+    """Split a packed QKV or KV input [batch, position, head, part, feature] into its parts. Any other is one part."""
     if x.ndim != 5:
         return [x]
     batch, length, heads, count, depth = x.shape
@@ -165,8 +247,7 @@ def rotary_embedding(
     scale: float = 1.0,
     is_packed_batching: int = 0,
 ) -> Tensor:
-    if scale not in (0, 1) or is_packed_batching:
-        raise UnsupportedError("it does not handle a scale or packed batching")
+    """Rotate each head by its token's row of the tables. `scale` and `is_packed_batching` do not change the result."""
     limit, pairs = cos_cache.shape
     heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[-1] // (2 * pairs))
     batch, _, length, depth = heads.shape

@@ -16,7 +16,7 @@ from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table("com.microsoft")
 
-#: Each takes the tensor, and then its parameters in order.
+#: The activations of FusedConv and FusedGemm. Each takes the tensor, and then its parameters in order.
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "": lambda x: x,
     "Relu": activations.relu,
@@ -43,7 +43,7 @@ def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
 
 
 def labelled(x: Tensor, dtype: dtypes.DType) -> Tensor:
-    """x under the float type of an operator's result. ONNX has no schema for these operators that would tell it."""
+    """x with the float type that an operator's result must have. ONNX cannot infer it, having no such schema."""
     return x if x.dtype == dtype else T.map(x.shape, lambda *index: x[index], dtype)
 
 
@@ -115,7 +115,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 
 
 def _statistics(x: Tensor, axis: int, epsilon: float, *, centered: bool) -> tuple[Tensor, Tensor]:
-    """The mean that a norm takes away, and the inverse of the deviation that it divides by."""
+    """A layer norm's optional outputs, in float32: the mean, and the inverse standard deviation."""
     axes = range(T.axis_of(axis, x.ndim), x.ndim)
     mean = T.mean(x, axes, keepdims=True)
     mean = mean if centered else T.full(mean.shape, 0, x.dtype)

@@ -1,6 +1,6 @@
-"""Block-quantized weights, and the operators that onnxruntime's quantizer writes."""
+"""Operators with quantized weights and float results: block quantization, and dynamic quantization."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,9 @@ from onnx import TensorProto
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops import quantization
-from glinfer._ops.activations import leaky_relu
 from glinfer._ops.microsoft.fused import embed_layer_normalization, labelled
-from glinfer._ops.pooling import average_pool, global_average_pool
-from glinfer._ops.products import plus, scaled, transposed_if
-from glinfer._ops.quantization import dequantize, for_columns, for_rows, matmul_integer, quantize, requantized
+from glinfer._ops.products import plus
+from glinfer._ops.quantization import dequantize, matmul_integer
 from glinfer._ops.table import Table
 from glinfer.dtypes import FLOAT32, INT32, UINT8, Array
 from glinfer.errors import ModelError, UnsupportedError
@@ -23,8 +21,6 @@ from glinfer.ir.graph import Recipe
 from glinfer.tensor import Expr, Size, Tensor
 
 OPERATORS = Table("com.microsoft")
-OPERATORS.op("QuantizeLinear")(quantize)
-OPERATORS.op("DequantizeLinear")(dequantize)
 
 _UNSIGNED = {2: dtypes.from_onnx(TensorProto.UINT2), 4: dtypes.from_onnx(TensorProto.UINT4), 8: UINT8}
 #: What each 4-bit code of bitsandbytes stands for, under FP4 and under NF4.
@@ -54,9 +50,9 @@ class _Fields(Recipe):
 
 
 def unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
-    """Bytes as a tensor [*rows, fields] of narrow integers, lowest bits first."""
+    """Unpack bytes into a tensor [*rows, fields] of integers of `bits` bits. A byte's lowest bits come first."""
     if bits not in _UNSIGNED or packed.dtype != UINT8:
-        raise UnsupportedError(f"a kernel does not unpack fields of {bits} bits from {packed.dtype}")
+        raise UnsupportedError("it handles only integers of 2, 4 or 8 bits, packed in uint8")
     per_byte, source, dtype = 8 // bits, packed.source, _UNSIGNED[bits]
     data = T.reshape(packed, (*rows, -1))
     shape = (*rows, data.shape[-1] * per_byte)
@@ -89,9 +85,11 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` is the least precision that the model accepts for `a`, which is never narrowed here."""
+    """MatMul with block-quantized weights. `accuracy_level` would allow `a` to be narrowed, which it never is."""
     if weight_prepacked:
-        raise UnsupportedError("its weights are packed for one of onnxruntime's CUDA kernels")
+        raise UnsupportedError("it does not handle weights that are prepacked for one of onnxruntime's CUDA kernels")
+    if b.size == 0:  # the schema's way to leave out a projection, such as an adapter's
+        return plus(T.full((*a.shape[:-1], N), 0, a.dtype), bias)
     blocks = T.ceil_div(K, block_size)
     levels, steps = unpacked(b, bits, [N]), T.reshape(scales, (N, blocks))
     zeros = zero_points
@@ -122,16 +120,18 @@ def matmul_bnb4(
     transB: int = 1,
     training_mode: int = 0,
 ) -> Tensor:
-    """The codes run along K, the high half of each byte first. `training_mode` only concerns gradients."""
-    if quant_type not in range(len(_CODE_BOOKS)) or not transB:
-        raise UnsupportedError("it handles only FP4 and NF4 weights, with transB")
+    """MatMul with bitsandbytes' 4-bit weights [N, K], two to a byte. `training_mode` only concerns gradients."""
+    if not transB:
+        raise UnsupportedError("it does not handle transB=0, which is for gradients")
+    if quant_type not in range(len(_CODE_BOOKS)):
+        raise ModelError(f"quant_type must be 0 (FP4) or 1 (NF4), not {quant_type}")
     if b.size != T.ceil_div(K * N, 2) or absmax.shape != (T.ceil_div(K * N, block_size),):
         raise ModelError(f"the weights or their scales are not those of {N} x {K} in blocks of {block_size}")
     codes, book = unpacked(b, 4, [b.size]), T.constant(_CODE_BOOKS[quant_type], FLOAT32)
 
     def weight(k: Expr, n: Expr) -> Expr:
         place = n * K + k
-        return book[codes[place // 2, 1 - place % 2]] * absmax[place // block_size]
+        return book[codes[place // 2, 1 - place % 2]] * absmax[place // block_size]  # the high half comes first
 
     return T.matmul(a, T.map((K, N), weight, a.dtype))
 
@@ -183,12 +183,11 @@ def matmul_integer_to_float(
 ) -> Tensor:
     sums = T.cast(matmul_integer(a, b, a_zero, b_zero), FLOAT32)
     # onnxruntime's optimizer may give the two scales in either order, so both broadcast as they stand.
-    return labelled(
-        plus(sums * T.broadcast_to(_squeezed(a_scale) * _squeezed(b_scale), sums.shape), bias), a_scale.dtype
-    )
+    return labelled(plus(sums * T.broadcast_to(squeezed(a_scale) * squeezed(b_scale), sums.shape), bias), a_scale.dtype)
 
 
-def _squeezed(parameter: Tensor) -> Tensor:
+def squeezed(parameter: Tensor) -> Tensor:
+    """A scale or a zero point, as a scalar if it has one element."""
     return T.reshape(parameter, ()) if parameter.size == 1 else parameter
 
 
@@ -202,125 +201,12 @@ def dynamic_quantize_matmul(
 
 @OPERATORS.op("QEmbedLayerNormalization")
 def quantized_embed_layer_normalization(*inputs: Any, epsilon: float = 1e-12) -> tuple[Tensor, ...]:
-    """The ids and segment ids; three tables, gamma and beta; the mask; and those five's scales and zero points."""
+    """EmbedLayerNormalization with quantized tables, gamma and beta.
+
+    Its inputs are the ids, the segment ids, those five parameters, the mask, their five scales and their zero points.
+    """
     parts = zip(inputs[2:7], inputs[8:13], inputs[13:], strict=True)
     parameters: list[Any] = [
         None if levels is None else dequantize(levels, scale, zero) for levels, scale, zero in parts
     ]
     return embed_layer_normalization(*[*inputs[:2], *parameters, inputs[7]], epsilon=epsilon)[:2]
-
-
-@OPERATORS.op("QGemm")
-def quantized_gemm(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    c: Tensor | None = None,
-    y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Tensor:
-    a, b = transposed_if(transA, a), transposed_if(transB, b)
-    sums = plus(matmul_integer(a, b, a_zero, b_zero), c)
-    a_scale, b_scale = scaled(for_rows(a_scale, a), alpha), for_columns(b_scale, b)
-    if y_scale is None or y_zero is None:
-        y: Tensor = T.cast(sums, FLOAT32) * (a_scale * b_scale)
-        return y
-    return requantized(sums, a_scale, b_scale, _squeezed(y_scale), _squeezed(y_zero))
-
-
-def _channels_first(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
-    return T.move_axis(function(T.move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
-
-
-@OPERATORS.op("QLinearConv")
-def quantized_conv(x: Tensor, *parameters: Tensor, channels_last: int = 0, **geometry: Any) -> Tensor:
-    return _channels_first(lambda image: quantization.quantized_conv(image, *parameters, **geometry), x, channels_last)
-
-
-def _quantized_like(x: Tensor, y: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
-    """The floats y, in the integer type of x."""
-    if scale is None:
-        raise ModelError("the scale of the result is missing")
-    return quantize(y, scale, zero_point, output_dtype=dtypes.to_onnx(x.dtype))
-
-
-def _unary(name: str, function: Callable[..., Tensor]) -> None:
-    """Declare an operator that dequantizes its input, applies a function, and quantizes the result."""
-
-    @OPERATORS.op(name)
-    def lowering(
-        x: Tensor,
-        x_scale: Tensor,
-        x_zero: Tensor | None = None,
-        y_scale: Tensor | None = None,
-        y_zero: Tensor | None = None,
-        **attributes: Any,
-    ) -> Tensor:
-        return _quantized_like(x, function(dequantize(x, x_scale, x_zero), **attributes), y_scale, y_zero)
-
-
-def _binary(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-    @OPERATORS.op(name)
-    def lowering(
-        a: Tensor,
-        a_scale: Tensor,
-        a_zero: Tensor | None = None,
-        b: Tensor | None = None,
-        b_scale: Tensor | None = None,
-        b_zero: Tensor | None = None,
-        y_scale: Tensor | None = None,
-        y_zero: Tensor | None = None,
-    ) -> Tensor:
-        if b is None or b_scale is None:
-            raise ModelError("the second operand or its scale is missing")
-        y = function(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
-        return _quantized_like(a, y, y_scale, y_zero)
-
-
-def _softmax(x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
-    if opset >= 13:
-        return T.softmax(x, axis)
-    axis = T.axis_of(axis, x.ndim)
-    return T.reshape(T.softmax(T.reshape(x, (*x.shape[:axis], T.product(x.shape[axis:])))), x.shape)
-
-
-def _average_pool(x: Tensor, *, channels_last: int = 0, **geometry: Any) -> Tensor:
-    return _channels_first(lambda image: average_pool(image, **geometry), x, channels_last)
-
-
-_binary("QLinearAdd", lambda a, b: a + b)
-_binary("QLinearMul", lambda a, b: a * b)
-_unary("QLinearSigmoid", lambda x: T.sigmoid(x))
-_unary("QLinearLeakyRelu", leaky_relu)
-_unary("QLinearSoftmax", _softmax)
-_unary("QLinearAveragePool", _average_pool)
-_unary("QLinearGlobalAveragePool", lambda x, channels_last=0: _channels_first(global_average_pool, x, channels_last))
-
-
-@OPERATORS.op("QLinearConcat")
-def quantized_concat(y_scale: Tensor, y_zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
-    """Each part comes with its scale and its zero point."""
-    parts = [dequantize(*triple) for triple in zip(triples[::3], triples[1::3], triples[2::3], strict=True)]
-    return quantize(T.concat(parts, axis), y_scale, y_zero)
-
-
-@OPERATORS.op("QLinearWhere")
-def quantized_where(
-    condition: Tensor,
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    y_scale: Tensor,
-    y_zero: Tensor,
-) -> Tensor:
-    return quantize(T.where(condition, dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero)), y_scale, y_zero)
