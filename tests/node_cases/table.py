@@ -7,6 +7,7 @@ from onnx import defs
 
 from glinfer._executor.reference import ALLOWLIST
 from glinfer._ops import glinfer_ops
+from node_cases.refusals import refusals_of
 from node_cases.results import BACKENDS, FAILURES, ONNX_RELEASE, failure_of
 from node_cases.running import DEVICE, FAILS
 
@@ -76,7 +77,25 @@ tests require, and logs a warning. | Leaves out what hangs over the pads, as PyT
 | Linear Resize of integers | Rounds. | Truncates. |
 | A mean of no elements | NaN. | 0. |
 | MatMulNBits, QMoE | Never narrows the activations. | May round them to int8. |
-| QMoE | Obeys `normalize_routing_weights`. | Always normalizes. |
+| MatMulNBits with `g_idx` and packed zero points | The same result as with unpacked zero points. | Another result, \
+even where `g_idx` reorders nothing. |
+| QMoE without `router_weights` | Obeys `normalize_routing_weights`. | Always normalizes. |
+| Loop with a trip count and no condition input | Runs every trip, as ONNX says. | Stops when the body's condition is \
+false. |
+| GroupQueryAttention, in the rows that pad a short prompt | They attend to earlier padding too. The real rows and the \
+cache agree. | They attend only to real tokens. |
+| RotaryEmbedding with tables wider than half of `rotary_embedding_dim` | Reads the start of each position's row. | \
+Reads the tables as if they were narrow, and so takes other positions' values. |
+| Causal MultiHeadAttention with several queries, and more new keys than queries | Each query sees the keys up to its \
+own position. | The last query sees every key. |
+| MultiHeadAttention with a past, but no outputs for the present | Attends to the past. | Gives another result than \
+with those outputs. |
+| MultiHeadAttention with `cache_indirection` | Always follows it. | Follows it only for one query, and then adds \
+`attention_bias` in another way than without it. |
+| Attention, QAttention with `do_rotary` | Rotates as the CUDA kernel of Attention does: by halves, with base \
+10,000. | Refuses it in Attention, and ignores it in QAttention. |
+| QLinearAveragePool with SAME padding, and a stride longer than its window | Pads nothing. | May pad by a negative \
+amount, which its AveragePool refuses. |
 | DFT, STFT | The imaginary part of a real bin is 0. | It is rounding noise, so the phase may be π or -π. \
 Kokoro's waveform depends on those signs, and so differs. |
 
@@ -101,6 +120,13 @@ a lowering refuses raises `UnsupportedError` with the reason.
 
 These are refused: Gradient; Col2Im, GridSample and interpolation of strings or complex numbers; and before opset 7,
 Dropout with `is_test=0`, and BatchNormalization with `is_test=0` and one output.
+
+An operator that is only partly supported has "Partly" in its row, with the reasons that its code gives for leaving a
+node. Such a node goes to the host or the reference if one of them serves it, and is refused otherwise.
+
+The com.microsoft operators follow onnxruntime's schemas and CPU kernels. GroupNorm, SkipGroupNorm, NhwcConv, BiasAdd,
+BiasSplitGelu, and Attention with `do_rotary` or `past_present_share_buffer` do not run on its CPU, so they are tested
+against equivalent graphs that do.
 
 "From" is the first opset that has a contract. Under each backend is the number of the operator's own node tests
 that pass without the host, and in brackets the number that fail. The rest pass with the host.
@@ -156,7 +182,7 @@ def _domains(results):
     sections = defaultdict(list)
     for domain, name in sorted(schemas.keys() | contracts.keys()):
         own, schema = contracts[domain, name], schemas.get((domain, name))
-        row = [name, min((contract.since for contract in own), default=""), _how(own, schema)]
+        row = [name, min((contract.since for contract in own), default=""), _how(own, schema) + _partly(own)]
         if schema is not None or not domain:
             row += [len(cases[name]), *(_cell(cases[name], backend) for backend in BACKENDS[1:])]
         sections[domain].append(row)
@@ -174,6 +200,11 @@ def _how(contracts, schema):
     if schema.has_function or schema.has_context_dependent_function:
         return "function"
     return "reference" if schema.name in ALLOWLIST else "refused"
+
+
+def _partly(contracts):
+    reasons = dict.fromkeys(reason for contract in contracts for reason in refusals_of(contract))
+    return f". Partly: {'; '.join(reasons)}" if reasons else ""
 
 
 def _cell(rows, backend):

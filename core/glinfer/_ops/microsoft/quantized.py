@@ -52,7 +52,7 @@ class _Fields(Recipe):
 def unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
     """Unpack bytes into a tensor [*rows, fields] of integers of `bits` bits. A byte's lowest bits come first."""
     if bits not in _UNSIGNED or packed.dtype != UINT8:
-        raise UnsupportedError("it handles only integers of 2, 4 or 8 bits, packed in uint8")
+        raise ModelError(f"expected integers of 2, 4 or 8 bits packed in uint8, not of {bits} bits in {packed.dtype}")
     per_byte, source, dtype = 8 // bits, packed.source, _UNSIGNED[bits]
     data = T.reshape(packed, (*rows, -1))
     shape = (*rows, data.shape[-1] * per_byte)
