@@ -15,6 +15,7 @@ def plugin(folder: str) -> str:
 
 TABLES = ["rich>=13"]
 EXAMPLES = ["huggingface_hub>=0.30", "tokenizers>=1,<2", "pillow>=10"]
+ORT = ["flatbuffers>=23"]
 DASK = ["dask[distributed]>=2025.1"]
 TEST = ["pytest>=8", "pytest-xdist>=3.5", "onnxruntime>=1.30", "rapidocr>=3,<4", "piper-tts>=1.3,<2"]
 
@@ -22,9 +23,10 @@ setup(
     extras_require={
         "cli": TABLES,
         "gl": [plugin("opengl"), plugin("wgpu_gl"), plugin("webgl_compat"), *TABLES],
+        "ort": ORT,
         "examples": EXAMPLES,
         "dask": DASK,
-        "test": [*TEST, *TABLES, *EXAMPLES, *DASK],
+        "test": [*TEST, *TABLES, *ORT, *EXAMPLES, *DASK],
         "dev": ["ruff~=0.17.8", "mypy~=2.5.0", "types-protobuf", "import-linter~=2.18", "build", "tox", "tox-uv"],
     }
 )

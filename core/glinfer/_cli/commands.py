@@ -42,7 +42,7 @@ def _model(parser: argparse.ArgumentParser) -> None:
     def repeated(*flags: str, **settings: Any) -> None:
         parser.add_argument(*flags, action="append", default=[], **settings)
 
-    parser.add_argument("model", type=Path, help="an ONNX file")
+    parser.add_argument("model", type=Path, help="a .onnx or .ort file")
     repeated("-i", "--input", metavar="[NAME=]FILE", help="one input in an .npy file, or several in an .npz")
     repeated("--shape", type=_shape, metavar="[NAME=]1,3,224,224", help="generate an input of this shape")
     parser.add_argument("--backend", default="auto", help="one of those that `glinfer devices` lists (default: auto)")

@@ -11,12 +11,14 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from glinfer._frontend.weights import Data, Hold, without_weights
-from glinfer.errors import InputError, ModelError
+from glinfer.errors import InputError, ModelError, UnsupportedError
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 MAX_FILE_BYTES = 2**31 - 1
 HEAD_BYTES = 512
 
+#: The high half of a small offset, then an identifier. An ONNX file has the latter if its producer's name starts so.
+_ORT_MARK = b"\0\0ORTM"
 _EXPORT = "export the model to ONNX first"
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer: fetch the real file with `git lfs pull`",
@@ -29,10 +31,6 @@ _SIGNATURES = {
     b"\x93NUMPY": "a NumPy array",
     b"GGUF": f"a GGUF file: {_EXPORT}",
 }
-_FLATBUFFERS = {
-    b"TFL3": f"a TensorFlow Lite model: {_EXPORT}",
-    b"ORTM": "in onnxruntime's own .ort format: use the .onnx file that it was made from",
-}
 
 
 def identify(head: bytes) -> str | None:
@@ -41,19 +39,14 @@ def identify(head: bytes) -> str | None:
         return "empty"
     if head[4:10] == b'\0\0\0\0{"':
         return f"a safetensors file, which has weights but no graph: {_EXPORT}"
-    if head[4:8] in _FLATBUFFERS:
-        return _FLATBUFFERS[head[4:8]]
+    if head[4:8] == b"TFL3":
+        return f"a TensorFlow Lite model: {_EXPORT}"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     return next((what for signature, what in _SIGNATURES.items() if text.startswith(signature)), None)
 
 
 def name_of(source: ModelSource) -> str:
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else "the model"
-
-
-def folder_of(source: ModelSource) -> Path | None:
-    """Where a model's external data lies."""
-    return Path(name_of(source)).absolute().parent if isinstance(source, str | os.PathLike) else None
 
 
 def read_model(source: ModelSource, hold: Hold | None = None) -> onnx.ModelProto:
@@ -82,6 +75,8 @@ def _read_file(path: Path, hold: Hold | None) -> onnx.ModelProto:
 
 def _parse(data: Data, name: str, hold: Hold | None) -> onnx.ModelProto:
     _check_head(data[:HEAD_BYTES], len(data), name)
+    if data[2:8] == _ORT_MARK:
+        return _parse_ort(data, name, hold)
     try:
         return onnx.ModelProto.FromString(data[:] if hold is None else without_weights(data, hold))
     except DecodeError as error:
@@ -90,9 +85,20 @@ def _parse(data: Data, name: str, hold: Hold | None) -> onnx.ModelProto:
         raise ModelError(f"{name} is truncated or damaged, or is not an ONNX model{_text_of(data)}") from error
 
 
+def _parse_ort(data: Data, name: str, hold: Hold | None) -> onnx.ModelProto:
+    try:
+        from glinfer._frontend.ort_format import read_ort
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{name} is in onnxruntime's .ort format, which needs the flatbuffers library of the extra glinfer[ort]: "
+            'run pip install ".[ort]" in a checkout of glinfer'
+        ) from error
+    return read_ort(data, name, hold)
+
+
 def _check_head(head: bytes, size: int, name: str) -> None:
     # A model starts with its IR version, field 1, which none of the signatures does.
-    if not head.startswith(b"\x08") and (what := identify(head)):
+    if not head.startswith(b"\x08") and head[2:8] != _ORT_MARK and (what := identify(head)):
         raise ModelError(f"{name} is not an ONNX model: it is {what}")
     if size > MAX_FILE_BYTES:
         raise ModelError(f"{name} is larger than 2 GB, which no ONNX file can be: save its weights as external data")

@@ -14,7 +14,7 @@ from glinfer._frontend import files
 from glinfer._frontend.graph import Graph, Imports, constant_in, functions_of, opsets_of, read_graph
 from glinfer._frontend.loop_shapes import infer_scan_outputs
 from glinfer._frontend.storage import Storage
-from glinfer._frontend.tensors import SMALL_ELEMENTS
+from glinfer._frontend.tensors import SMALL_ELEMENTS, external_tensors, read_constant
 from glinfer._frontend.validation import Use, validate
 from glinfer.errors import ModelError, UnsupportedError
 
@@ -28,13 +28,21 @@ class Model:
     storage: Storage
     operators: list[Use]
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A function's tensors are located only when it is planned, and the storage digests only what is located.
+        for function in self.proto.functions:
+            for tensor in external_tensors(function):
+                with contextlib.suppress(ModelError):  # nothing may call it
+                    read_constant(tensor, self.storage)
+        return vars(self)
+
     def read_graph(self) -> Graph:
         with _blaming(self.name):
             return read_graph(self.proto.graph, Imports(opsets_of(self.proto), functions_of(self.proto), self.storage))
 
 
 def load(source: files.ModelSource) -> Model:
-    storage = Storage(files.folder_of(source))
+    storage = Storage.of(source)
     proto = source if isinstance(source, ModelProto) else files.read_model(source, storage.hold)
     name = files.name_of(source)
     with _blaming(name):

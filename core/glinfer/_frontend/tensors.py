@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from google.protobuf.message import Message
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from glinfer import dtypes
@@ -28,6 +29,18 @@ def read_constant(proto: TensorProto | SparseTensorProto, storage: Storage) -> C
             return _constant(tuple(proto.dims), proto.values.data_type, _sparse_reader(proto, storage))
     with _blaming(proto.name):
         return _constant(tuple(proto.dims), proto.data_type, _dense_reader(proto, storage))
+
+
+def external_tensors(message: Message) -> Iterator[TensorProto]:
+    """The tensors anywhere within a message whose data lies outside it."""
+    if isinstance(message, TensorProto):
+        if message.data_location == TensorProto.EXTERNAL:
+            yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from external_tensors(part)
 
 
 @contextlib.contextmanager

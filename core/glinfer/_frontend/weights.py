@@ -10,7 +10,7 @@ Data = bytes | mmap.mmap
 #: Keeps a tensor's bytes, and makes a message refer to them.
 Hold = Callable[[bytes, TensorProto], None]
 
-_LARGE_BYTES = 1 << 16
+LARGE_BYTES = 1 << 16
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _EXTERNAL = TensorProto(data_location=TensorProto.EXTERNAL).SerializeToString()
@@ -30,7 +30,7 @@ def without_weights(data: Data, hold: Hold) -> bytes:
     def message(start: int, end: int, number: int, rewrite: Callable[[int, int], bytes]) -> bytes:
         parts = []
         for field in _fields(data, start, end):
-            if field.number == number and field.end - field.content > _LARGE_BYTES:
+            if field.number == number and field.end - field.content > LARGE_BYTES:
                 content = rewrite(field.content, field.end)
                 parts += [_encoded(number << 3 | _SIZED), _encoded(len(content)), content]
             else:

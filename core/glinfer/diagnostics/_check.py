@@ -10,13 +10,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import Message
 
 from glinfer import dtypes
-from glinfer._frontend.files import ModelSource, folder_of, read_model
+from glinfer._frontend.files import ModelSource
 from glinfer._frontend.graph import Node
-from glinfer._frontend.storage import Storage
-from glinfer._frontend.tensors import read_constant
+from glinfer._frontend.standalone import read_standalone
 from glinfer._session import InferenceSession
 from glinfer.backend import DeviceInfo
 from glinfer.diagnostics._trial import Inputs, Shapes, open_trial
@@ -67,7 +65,7 @@ def check(
         raise InputError(f"there is no oracle {oracle!r}: choose one of {', '.join(_ORACLES)}")
     with open_trial(model, inputs, shapes, options) as trial:
         session, feeds, results = trial.session, trial.feeds, trial.run()
-        proto, nodes = _whole(model), session._graph.nodes
+        proto, nodes = read_standalone(model), session._graph.nodes
         limit = _default_tolerance(proto, options) if tolerance is None else tolerance
 
         def expected() -> dict[str, Any]:
@@ -135,25 +133,6 @@ def _distance(got: Any, wanted: Any) -> tuple[float, bool]:
     if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
         return math.inf, True
     return float(np.linalg.norm(got[finite] - wanted[finite]) / (np.linalg.norm(wanted[finite]) or 1)), True
-
-
-def _whole(model: ModelSource) -> onnx.ModelProto:
-    """A copy of the model, with its external weights inside it."""
-    proto, storage = read_model(model), Storage(folder_of(model))
-    for tensor in _tensors(proto):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(read_constant(tensor, storage).read(), tensor.name))
-    return proto
-
-
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for part in [value] if isinstance(value, Message) else value:
-                yield from _tensors(part)
 
 
 def _default_tolerance(model: onnx.ModelProto, options: Mapping[str, Any]) -> float:

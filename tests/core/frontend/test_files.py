@@ -245,7 +245,36 @@ def test_external_data_in_a_hugging_face_cache(tmp_path, shared):
     snapshot.mkdir(parents=True)
     (snapshot / "model.onnx").symlink_to("../../../blobs/aaaa")
     (snapshot / "weights.bin").symlink_to("../../../blobs/bbbb")
-    assert_adds(open_model(snapshot / "model.onnx"))
+    for name, target in [("to the folder", snapshot), ("to the revision", snapshot.parent)]:
+        (tmp_path / name).symlink_to(target, target_is_directory=True)
+    (tmp_path / "to the files").mkdir()
+    for name in ("model.onnx", "weights.bin"):
+        (tmp_path / "to the files" / name).symlink_to(snapshot / name)
+    for folder in (snapshot, "to the folder", "to the revision/onnx", "to the files"):
+        session = open_model(tmp_path / folder / "model.onnx")
+        assert_adds(session)
+        assert_adds(pickle.loads(pickle.dumps(session)))
+    (snapshot / "weights.bin").unlink()
+    (snapshot / "weights.bin").symlink_to(tmp_path / "outside.bin")
+    (tmp_path / "outside.bin").write_bytes(W.tobytes())
+    for folder in (snapshot, "to the folder", "to the files"):
+        with pytest.raises(ModelError, match="leaves the model's folder"):
+            open_model(tmp_path / folder / "model.onnx")
+
+
+def test_a_model_and_its_data_that_are_links_into_one_folder(tmp_path):
+    store, links = tmp_path / "store", tmp_path / "links"
+    target = save_external(store)
+    (store / "weights.bin").write_bytes(bytes(W.nbytes))
+    links.mkdir()
+    (links / "linked.onnx").symlink_to(target)
+    with pytest.raises(ModelError, match="missing"):  # data is looked for beside the path that is given
+        open_model(links / "linked.onnx")
+    (store / "0123").write_bytes(W.tobytes())
+    (links / "weights.bin").symlink_to(store / "0123")
+    assert_adds(open_model(links / "linked.onnx"))
+    with pytest.raises(ModelError, match="leaves the model's folder"):
+        open_model(save_external(links))
 
 
 def test_external_data_cannot_leave_the_folder(tmp_path):

@@ -23,7 +23,7 @@ def _limit(text: str) -> tuple[str, int]:
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an ONNX file")
+    parser.add_argument("model", type=Path, help="a .onnx or .ort file")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write")
     parser.add_argument("--target", choices=("webgl1", "webgl2"), default="webgl2", help="default: webgl2")
     parser.add_argument(
