@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from importlib.machinery import PathFinder
@@ -15,6 +16,13 @@ _CAPI_MODULES = ("_pybind_state", "onnxruntime_inference_collection", "onnxrunti
 def install() -> None:
     """Make `import onnxruntime` give `glinfer.ort`. Call it before importing the code that uses onnxruntime."""
     ort, capi = sys.modules["glinfer.ort"], sys.modules["glinfer.ort.capi"]
+    if sys.modules.get("onnxruntime") not in (None, ort):
+        warnings.warn(
+            "the real onnxruntime was imported before glinfer.ort.install(), and the code that imported it goes on "
+            "using it: call install() first",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     # Clients such as Optimum import onnxruntime's Python tools, which are taken from the real package if it is there.
     if real := PathFinder.find_spec("onnxruntime"):
         ort.__path__ = [*dict.fromkeys([*ort.__path__, *(real.submodule_search_locations or ())])]

@@ -3,6 +3,7 @@
 import logging
 import random
 
+from glinfer import __version__
 from glinfer.ort._install import API_VERSION
 
 PROVIDER = "GlinferExecutionProvider"
@@ -25,6 +26,10 @@ def get_device() -> str:
 
 def get_version_string() -> str:
     return API_VERSION
+
+
+def get_build_info() -> str:
+    return f"ORT Build Info: glinfer {__version__}, standing in for onnxruntime {API_VERSION}"
 
 
 def set_default_logger_severity(severity: int) -> None:

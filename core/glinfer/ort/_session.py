@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto, ValueInfoProto
 
 import glinfer
 from glinfer._frontend.files import ModelSource
+from glinfer._frontend.standalone import read_standalone
+from glinfer._session.feeds import listed
 from glinfer._session.interface import ModelMetadata, NodeArg
 from glinfer.errors import GlinferError, InputError
+from glinfer.ort._devices import default_backend
+from glinfer.ort._interface import FreeDimensions, inferred_outputs
 from glinfer.ort._module import CPU_PROVIDER, PROVIDER, seeds
 from glinfer.ort._options import RunOptions, SessionOptions
+from glinfer.ort._providers import ProviderOptions, Providers, own_options
+from glinfer.ort._saving import save
 from glinfer.ort._values import IOBinding, OrtValue, unwrapped
 
-_Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
-_ProviderOptions = Sequence[Mapping[str, Any]] | None
+
+class _MissingInputError(InputError, ValueError):
+    """A feed lacks an input, for which onnxruntime raises a ValueError."""
 
 
 class InferenceSession:
@@ -27,12 +38,14 @@ class InferenceSession:
     The options of the provider "GlinferExecutionProvider" are the keywords of `glinfer.InferenceSession`.
     """
 
+    _overrides = FreeDimensions()  # for one that an older version pickled
+
     def __init__(
         self,
         path_or_bytes: ModelSource,
         sess_options: SessionOptions | None = None,
-        providers: _Providers = None,
-        provider_options: _ProviderOptions = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
         **kwargs: Any,
     ) -> None:
         # Clients read these private attributes of onnxruntime's session, so they keep its names.
@@ -40,26 +53,55 @@ class InferenceSession:
         self._model_bytes = None if self._model_path is not None else path_or_bytes
         self._sess_options = sess_options or SessionOptions()
         self._providers = [PROVIDER, CPU_PROVIDER]
-        self._open(_own_options(providers, provider_options))
+        self._overrides = copy.deepcopy(self._sess_options._free_dimensions)
+        self._open(own_options(providers or self._sess_options._providers, provider_options))
+        if path := self._sess_options.optimized_model_filepath:
+            save(self._whole_model, Path(path), self._sess_options._entries)
+
+    @property
+    def _source(self) -> ModelSource:
+        return self._model_bytes if self._model_bytes is not None else str(self._model_path)
 
     def _open(self, options: dict[str, Any]) -> None:
         defaults: dict[str, Any] = {
-            "backend": os.environ.get("GLINFER_BACKEND") or "auto",
+            "backend": default_backend(),
             "host_fallback": self._sess_options._entries.get("session.disable_cpu_ep_fallback") != "1",
         }
-        source = self._model_bytes if self._model_bytes is not None else str(self._model_path)
+        weights = self._sess_options._weights
+        source = read_standalone(self._source, weights) if weights else self._source
         #: The `glinfer.InferenceSession` underneath.
         self.glinfer_session = glinfer.InferenceSession(source, **defaults | options)
         self.glinfer_session._seed_from(seeds())
         self._provider_options = {PROVIDER: options, CPU_PROVIDER: {}}
-        self._inputs_meta, self._outputs_meta = self.get_inputs(), self.get_outputs()
-        self._model_meta = self.get_modelmeta()
+        self._inputs_meta, self._model_meta = self.get_inputs(), self.get_modelmeta()
+
+    def _whole_model(self) -> ModelProto:
+        """The model with all its weights, and with the inputs and the outputs that this session reports."""
+        model = read_standalone(self._source, self._sess_options._weights)
+        for value in model.graph.input:
+            value.CopyFrom(self._overrides.applied(value))
+        for value, inferred in zip(model.graph.output, self._inferred_outputs, strict=True):
+            value.CopyFrom(inferred)
+        return model
+
+    @functools.cached_property
+    def _inferred_outputs(self) -> list[ValueInfoProto]:
+        return inferred_outputs(self.glinfer_session._proto, self._overrides)
+
+    @functools.cached_property
+    def _outputs_meta(self) -> list[NodeArg]:
+        return self.get_outputs()
+
+    @functools.cached_property
+    def _required(self) -> list[str]:
+        return [x.name for x in self.glinfer_session.get_inputs() if not x.type.startswith("optional")]
 
     def get_inputs(self) -> list[NodeArg]:
-        return self.glinfer_session.get_inputs()
+        declared = {value.name: value for value in self.glinfer_session._proto.graph.input}
+        return [NodeArg.of(self._overrides.applied(declared[x.name])) for x in self.glinfer_session.get_inputs()]
 
     def get_outputs(self) -> list[NodeArg]:
-        return self.glinfer_session.get_outputs()
+        return list(map(NodeArg.of, self._inferred_outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return self.glinfer_session.get_overridable_initializers()
@@ -76,8 +118,8 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, Any]]:
         return {provider: dict(options) for provider, options in self._provider_options.items()}
 
-    def set_providers(self, providers: _Providers = None, provider_options: _ProviderOptions = None) -> None:
-        options = _own_options(providers, provider_options)
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        options = own_options(providers, provider_options)
         if options and options != self._provider_options[PROVIDER]:
             self._open(options)
 
@@ -112,6 +154,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Run on another thread, then call `callback(results, user_data, error)`. `error` is empty on success."""
+        self._check_complete(input_feed)
 
         def work() -> None:
             try:
@@ -138,20 +181,17 @@ class InferenceSession:
             value._value = result
             iobinding._results.append(value)
 
+    def _check_complete(self, feed: object) -> None:
+        if isinstance(feed, Mapping) and (missing := [name for name in self._required if name not in feed]):
+            has = f", and has only {listed(feed)}" if feed else ""
+            raise _MissingInputError(f"the feed lacks the input {listed(missing)}{has}")
+
     def _run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: RunOptions | None, **placement: Any
     ) -> list[Any]:
         if run_options is not None and run_options.terminate:
             raise GlinferError("the run was stopped, since its RunOptions.terminate is set")
+        self._check_complete(feed)
         if isinstance(feed, Mapping):
             feed = {name: unwrapped(value) for name, value in feed.items()}
         return self.glinfer_session.run(names, feed, **placement)
-
-
-def _own_options(providers: _Providers, provider_options: _ProviderOptions) -> dict[str, Any]:
-    for position, provider in enumerate(providers or ()):
-        if provider == PROVIDER and provider_options:
-            return dict(provider_options[position])
-        if not isinstance(provider, str) and provider[0] == PROVIDER:
-            return dict(provider[1])
-    return {}

@@ -15,17 +15,21 @@ from glinfer.backend import DeviceTensor
 from glinfer.dtypes import Array, DType
 from glinfer.errors import InputError, UnsupportedError
 
+_DLPACK_CPU = 1
+
 
 class OrtValue:
     """An array, a DeviceTensor, or a sequence."""
 
-    def __init__(self, value: Any, device_type: str = "cpu") -> None:
-        self._value, self._device_type = value, device_type
+    _device_id = 0  # for one that an older version pickled
+
+    def __init__(self, value: Any, device_type: str = "cpu", device_id: int = 0) -> None:
+        self._value, self._device_type, self._device_id = value, device_type, device_id
 
     @classmethod
     def ortvalue_from_numpy(cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
         """On "cpu" it shares the array's memory, and elsewhere it is a copy."""
-        return cls(numpy_obj if device_type == "cpu" else np.array(numpy_obj), device_type)
+        return cls(numpy_obj if device_type == "cpu" else np.array(numpy_obj), device_type, device_id)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
@@ -35,7 +39,7 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        return cls(np.zeros(shape, _dtype(element_type)), device_type)
+        return cls(np.zeros(shape, _dtype(element_type)), device_type, device_id)
 
     @classmethod
     def from_dlpack(cls, data: Any) -> OrtValue:
@@ -43,6 +47,13 @@ class OrtValue:
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype) if copy else np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        """Share an array's memory. A tensor on the session's device is first copied to the host."""
+        return self.numpy().__dlpack__(**keywords)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
 
     def numpy(self) -> Array:
         return np.asarray(self._tensor())
@@ -63,6 +74,9 @@ class OrtValue:
 
     def device_name(self) -> str:
         return self._device_type
+
+    def device_id(self) -> int:
+        return self._device_id
 
     def has_value(self) -> bool:
         return self._value is not None

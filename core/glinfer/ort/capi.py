@@ -4,7 +4,14 @@ import sys
 
 from glinfer import errors
 from glinfer._session.interface import ModelMetadata, NodeArg
-from glinfer.ort._module import get_all_providers, get_available_providers, get_device, set_default_logger_severity
+from glinfer.ort._devices import OrtEpDevice, OrtHardwareDevice, OrtHardwareDeviceType, get_ep_devices
+from glinfer.ort._module import (
+    get_all_providers,
+    get_available_providers,
+    get_build_info,
+    get_device,
+    set_default_logger_severity,
+)
 from glinfer.ort._options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
 from glinfer.ort._session import InferenceSession
 from glinfer.ort._values import IOBinding, OrtValue
@@ -20,6 +27,7 @@ _pybind_state = onnxruntime_inference_collection = onnxruntime_pybind11_state = 
 __all__ = [
     "EPFail", "EngineError", "ExecutionMode", "Fail", "GraphOptimizationLevel", "IOBinding", "InferenceSession",
     "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "ModelMetadata", "NoModel", "NoSuchFile", "NodeArg",
-    "NotImplemented", "OrtValue", "RunOptions", "RuntimeException", "SessionOptions", "get_all_providers",
-    "get_available_providers", "get_device", "set_default_logger_severity",
+    "NotImplemented", "OrtEpDevice", "OrtHardwareDevice", "OrtHardwareDeviceType", "OrtValue", "RunOptions",
+    "RuntimeException", "SessionOptions", "get_all_providers", "get_available_providers", "get_build_info",
+    "get_device", "get_ep_devices", "set_default_logger_severity",
 ]  # fmt: skip

@@ -11,6 +11,8 @@ import pytest
 
 import glinfer
 from glinfer import ort
+from glinfer._registry import installed
+from glinfer.backend import Backend, DeviceInfo
 from support.models import make_model, noise
 
 X = noise(2, 3)
@@ -86,6 +88,82 @@ def test_io_binding(module):
     np.testing.assert_array_equal(target.numpy(), -X)
 
 
+@both
+def test_a_missing_feed_is_a_value_error(module):
+    session = module.InferenceSession(MODEL)
+    for run in (session.run, session.run_with_ort_values, lambda *given: session.run_async(*given, print, None)):
+        with pytest.raises(ValueError, match="'x'") as caught:
+            run(None, {"z": X})
+        assert module is onnxruntime or isinstance(caught.value, glinfer.errors.InputError)
+
+
+@both
+def test_an_ort_value_gives_dlpack(module):
+    x = X.copy()
+    value = module.OrtValue.ortvalue_from_numpy(x)
+    assert value.__dlpack_device__() == (1, 0)
+    assert np.shares_memory(np.from_dlpack(value), x) and np.array_equal(np.from_dlpack(value), X)
+
+
+@both
+@pytest.mark.parametrize(
+    ("overridden", "shapes"),
+    [(False, [["n", None, 3], [3, None, "n"]]), (True, [[2, 5, 3], [3, 5, 2]])],
+)
+def test_shapes_are_overridden_and_inferred(module, overridden, shapes):
+    model = make_model("y0 = Transpose(x) y1 = NonZero(x)", {"x": ("float32", ["n", None, 3])})
+    model.graph.input[0].type.tensor_type.shape.dim[1].denotation = "DATA_TIME"
+    options = module.SessionOptions()
+    if overridden:
+        options.add_free_dimension_override_by_name("n", 2)
+        options.add_free_dimension_override_by_denotation("data_time", 5)
+    session = module.InferenceSession(model.SerializeToString(), options)
+    assert [x.shape for x in (*session.get_inputs(), *session.get_outputs())] == [*shapes, [3, None]]
+    assert [x.type for x in session.get_outputs()] == ["tensor(float)", "tensor(int64)"]
+
+
+@both
+def test_a_computed_shape_is_inferred(module):
+    model = make_model("y = Add(x, w)", {"x": np.arange(1)}, {"w": np.arange(2000)})
+    assert module.InferenceSession(model.SerializeToString()).get_outputs()[0].shape == [2000]
+    model = make_model("s = Shape(x) y = Reshape(z, s)", {"x": X, "z": X.ravel()})
+    assert module.InferenceSession(model.SerializeToString()).get_outputs()[0].shape == [2, 3]
+
+
+@both
+def test_a_session_on_a_listed_device(module):
+    assert module.get_build_info().startswith("ORT Build Info: ")
+    devices = module.get_ep_devices()
+    assert {device.ep_name for device in devices} <= set(module.get_available_providers())
+    assert devices[-1].device.type == module.OrtHardwareDeviceType.CPU and devices[0].device.device_id == 0
+    options = module.SessionOptions()
+    options.add_provider_for_devices(devices[:1], {})
+    assert options.has_providers()
+    np.testing.assert_array_equal(module.InferenceSession(MODEL, options).run(["y0"], {"x": X}), [-X])
+
+
+def test_device_id_counts_the_gpus_best_first(monkeypatch):
+    def open_(options):
+        opened.append(options["device"])
+        return backends["numpy"].open({**options, "device": None})
+
+    def session(provider, device_id):
+        return ort.InferenceSession(MODEL, providers=[provider], provider_options=[{"device_id": device_id}])
+
+    kinds, opened, backends = ["integrated", "software", "discrete", "discrete"], [], installed().backends
+    infos = [DeviceInfo("several", index, f"card {index}", kind) for index, kind in enumerate(kinds)]
+    monkeypatch.setitem(backends, "several", Backend("several", lambda: infos, open_))
+    monkeypatch.setenv("GLINFER_BACKEND", "several")
+    assert [device.ep_options.get("device") for device in ort.get_ep_devices()] == ["2", "3", "0", None]
+    for provider, device_id in [("CUDA", 0), ("CUDA", "1"), ("Glinfer", 0), ("Glinfer", 2), ("CPU", 1)]:
+        session(f"{provider}ExecutionProvider", device_id)
+    with pytest.warns(RuntimeWarning, match="no device_id 3"):
+        session("CUDAExecutionProvider", 3)
+    assert opened == [None, 3, None, 0, None, None]
+    with pytest.raises(glinfer.errors.BackendError, match="no device_id 3"):
+        session("GlinferExecutionProvider", 3)
+
+
 def test_an_output_bound_to_a_device_stays_there(backend, monkeypatch):
     monkeypatch.setenv("GLINFER_BACKEND", backend)
     session = ort.InferenceSession(MODEL, providers=["CUDAExecutionProvider"])
@@ -155,6 +233,14 @@ assert state is _pybind_state and state.get_available_providers() == onnxruntime
 assert importlib.util.find_spec("onnxruntime") and not importlib.util.find_spec("onnxruntime.absent")
 assert importlib.metadata.version("onnxruntime") == onnxruntime.__version__
 """
+
+
+def test_install_warns_if_it_comes_too_late():
+    program = "import {}glinfer.ort; glinfer.ort.install(); glinfer.ort.install()"
+    for first, warnings in (("onnxruntime, ", 1), ("", 0)):
+        command = [sys.executable, "-W", "always", "-c", program.format(first)]
+        errors = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stderr
+        assert errors.count("RuntimeWarning: the real onnxruntime was imported") == warnings
 
 
 def test_install_answers_to_every_way_of_importing():
