@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from glinfer import ir
-from glinfer.backend import Schedule, Step
+from glinfer.backend import Schedule, Step, half_precision_tensors
 from glinfer.dtypes import Array, DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Input, Shape, Size, Tensor
@@ -29,7 +29,8 @@ class Assembly:
     def __init__(self, schedule: Schedule, capabilities: Capabilities, policy: StoragePolicy) -> None:
         self.capabilities, self.policy = capabilities, policy
         self.memory: dict[Tensor, Placed] = {}
-        self.outputs = {output.tensor for output in schedule.outputs}
+        #: The results that need not be stored exactly.
+        self.halves = half_precision_tensors(schedule) if policy.writes_halves else set()
         products = [step.primitive for step in schedule.steps if isinstance(step.primitive, QuadProduct)]
         self.image_widths = [product.space[-1] for product in products if product.space]
         self.draws: list[Draw] = []

@@ -25,7 +25,7 @@ _MAX_UNROLLED_NODES = 40
 def emit_map(step: Step, assembly: Assembly) -> None:
     source: Map = step.primitive
     merge_bands(assembly, step.inputs, step)
-    storage = assembly.policy.of_result(step.output, exact=step.output in assembly.outputs)
+    storage = assembly.policy.of_result(step.output, exact=step.output not in assembly.halves)
     emit_body(assembly, step, storage, source.axes, step.result(source.axes, source.body), "Map")
 
 
@@ -69,7 +69,7 @@ def merge_bands(assembly: Assembly, tensors: Sequence[Tensor], step: Step | None
     for tensor in tensors:
         if assembly.memory[tensor].bands > 1:
             whole = Tensor(tensor.shape, tensor.dtype, Primitive())
-            storage = assembly.policy.of_product(whole, exact=tensor in assembly.outputs)
+            storage = assembly.policy.of_product(whole, exact=tensor not in assembly.halves)
             emit_copy(assembly, step, tensor, storage, "Merge")
             assembly.memory[tensor] = assembly.memory[whole]
 

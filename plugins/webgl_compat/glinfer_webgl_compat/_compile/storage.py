@@ -118,9 +118,9 @@ class StoragePolicy:
     def __init__(self, capabilities: Capabilities, options: Options) -> None:
         self._can, self._options = capabilities, options
         self._packs = options.pack is not False and (options.layout is None or options.layout.channels > 1)
-        self._half = options.half and capabilities.half_targets
+        self.writes_halves = options.half and capabilities.half_targets
         #: Whether a draw can write four floats to a texel.
-        self.writes_quads = self._packs and (capabilities.float_targets or self._half)
+        self.writes_quads = self._packs and (capabilities.float_targets or self.writes_halves)
 
     def textures_needed(self, tensor: Tensor) -> int:
         """The most textures that a tensor is split over, in whatever order its axes are stored."""
@@ -156,7 +156,7 @@ class StoragePolicy:
             elif self._options.pack:
                 kind = _SQUARES
         encoding = self._exact_encoding(tensor.dtype)
-        if _is_float(tensor) and self._half and not exact and kind.channels == 4:
+        if _is_float(tensor) and self.writes_halves and not exact and kind.channels == 4:
             encoding = "float16"
         if kind.channels > 1 and not (_is_float(tensor) and encoding != "rgba8"):
             kind = _UNPACKED
@@ -164,7 +164,7 @@ class StoragePolicy:
 
     def of_product(self, tensor: Tensor, *, exact: bool) -> Storage:
         """Four consecutive floats of the last axis in each texel, as the tuned kernels write them."""
-        half = self._half and not (exact and self._can.float_targets)
+        half = self.writes_halves and not (exact and self._can.float_targets)
         return self._place(tensor, "float16" if half else "float32", _QUADS)
 
     def of_single(self, tensor: Tensor) -> Storage:

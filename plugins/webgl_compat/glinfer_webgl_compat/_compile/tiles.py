@@ -55,7 +55,7 @@ def _emit(step: Step, assembly: Assembly, output: Tensor) -> None:
     product: QuadProduct = step.primitive
     bands = count_bands(step, assembly)
     one_band = Tensor((ir.ceil_div(output.shape[0], bands), output.shape[1]), output.dtype, Primitive())
-    storage = assembly.policy.of_product(one_band, exact=output in assembly.outputs)
+    storage = assembly.policy.of_product(one_band, exact=output not in assembly.halves)
     while True:
         shader = assembly.shader()
         _print_main(shader, step, storage, bands, with_epilogue=output is step.output)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from glinfer import dtypes
-from glinfer.backend import Schedule
+from glinfer.backend import Schedule, half_precision_tensors
 from glinfer.ir import Constant, Tensor
 from glinfer_wgpu_gl._compile.linking import writes_only_quads
 from glinfer_wgpu_gl._compile.shader import Launch
@@ -17,19 +17,18 @@ _HALVED_ELEMENTS = 4096
 
 
 def choose_formats(schedule: Schedule, launches: Sequence[Launch], halves: bool) -> dict[Tensor, Format]:
-    """With `halves`, large weights and the floats between steps take 16 bits."""
+    """With `halves`, large weights and the activations between layers take 16 bits."""
+    narrow = half_precision_tensors(schedule) if halves else set()
     formats = {x: Format.wide(x.dtype) for x in schedule.inputs}
     for tensor in schedule.constants:
         assert isinstance(tensor.source, Constant)
         formats[tensor] = Format.narrow(tensor.source.dtype)
-        if halves and formats[tensor].dtype == dtypes.FLOAT32 and _fits_in_halves(tensor.source):
+        if tensor in narrow and formats[tensor].dtype == dtypes.FLOAT32 and _fits_in_halves(tensor.source):
             formats[tensor] = HALF
     for step, launch in zip(schedule.steps, launches, strict=True):
-        halved = halves and step.output.dtype == dtypes.FLOAT32 and writes_only_quads(launch.writes)
-        # What comes from sizes and constants alone is masks and positions, which need their whole range.
-        from_data = any(not isinstance(x.source, Constant) and dtypes.is_float(x.dtype) for x in launch.reads)
+        halved = step.output in narrow and step.output.dtype == dtypes.FLOAT32 and writes_only_quads(launch.writes)
         home = schedule._home_of(step.output)
-        formats[home] = formats.get(home, HALF) if halved and from_data else Format.wide(home.dtype)
+        formats[home] = formats.get(home, HALF) if halved else Format.wide(home.dtype)
     formats |= {output.tensor: Format.wide(output.tensor.dtype) for output in schedule.outputs}
     return formats | {part: formats[inlay.whole] for part, inlay in schedule._inlays.items()}
 
