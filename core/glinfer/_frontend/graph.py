@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,9 @@ from glinfer._frontend.storage import Storage
 from glinfer._frontend.tensors import read_constant
 from glinfer.errors import ModelError
 from glinfer.ir import Constant, post_order
+
+#: How many inputs these operators read the elements of. Of the rest they take only the shape or the type.
+_INPUTS_READ = {"Shape": 0, "Size": 0, "CastLike": 1}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Node:
     reads: tuple[str, ...]
     #: What planning has worked out about it: function bodies, types and runners.
     memo: dict[Hashable, Any] = field(default_factory=dict)
+    #: Those of its inputs that are among its graph's `shared` values.
+    shared: frozenset[str] = frozenset()
 
     @property
     def subgraphs(self) -> list[Graph]:
@@ -67,6 +73,13 @@ class Graph:
         """The position of the last node that reads each value. For an output it is past the end."""
         uses = {name: position for position, node in enumerate(self.nodes) for name in node.reads}
         return uses | dict.fromkeys(self.outputs, len(self.nodes))
+
+    @functools.cached_property
+    def shared(self) -> frozenset[str]:
+        """The values that may have several readers, here or in an outer graph."""
+        reads = (name for node in self.nodes for name in node.reads[: _INPUTS_READ.get(node.op_type)])
+        repeated = (name for name, count in Counter([*reads, *self.outputs]).items() if count > 1)
+        return frozenset([*repeated, *self.captures])
 
     def select(self, outputs: Sequence[str], overridden: Collection[str]) -> Graph:
         """The part that computes some outputs, with some initializers turned into inputs."""
@@ -124,7 +137,10 @@ def read_graph(proto: onnx.GraphProto, imports: Imports) -> Graph:
             nodes.append(read_node(node, imports))
     inputs = tuple(value.name for value in proto.input if value.name not in constants)
     outputs = tuple(value.name for value in proto.output)
-    return Graph(proto, inputs, outputs, constants, _ordered(nodes, outputs, constants))
+    graph = Graph(proto, inputs, outputs, constants, _ordered(nodes, outputs, constants))
+    for reader in graph.nodes:
+        reader.shared = graph.shared.intersection(reader.inputs)
+    return graph
 
 
 def read_node(proto: onnx.NodeProto, imports: Imports) -> Node:

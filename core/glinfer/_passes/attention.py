@@ -9,21 +9,21 @@ from dataclasses import dataclass, replace
 
 from glinfer import ir
 from glinfer import tensor as T
-from glinfer._passes.graphs import readers_of, tabulate, varies_with
+from glinfer._passes.graphs import aliases, only_feeds, readers_of, tabulate, varies_with
 from glinfer._passes.patterns import Matcher, anything, call, either, element_of, number
-from glinfer.ir import Expr, Map, Tensor
+from glinfer.dtypes import DType
+from glinfer.ir import Expr, Tensor
+from glinfer.ir.expr import ROUNDINGS
 from glinfer.tensor import MatMul, Softmax
 
 _log = logging.getLogger("glinfer")
-#: The most operations on the scores, and the most tensors, between the two products.
+#: The most operations on the scores, not counting casts.
 _MAX_OPERATIONS = 6
-_MAX_TENSORS = 32
 #: Adding a score to a number below this leaves that number.
 _ABSORBING = -1e38
 
 inner, other, condition = map(anything, ("inner", "other", "condition"))
-weights = element_of(Softmax, "weights")
-_GUARDED_WEIGHTS = call("where", call("isnan", weights), 0, weights)
+_GUARDED = call("where", call("isnan", other), 0, inner)
 _SCALED = either(inner * number("factor"), inner / number("divisor"))
 _ON_SCORES = {
     "add": inner + other,
@@ -36,13 +36,20 @@ _ON_SCORES = {
 
 @dataclass(frozen=True)
 class _Scores:
-    """where(keep, product * scale, fill) + bias, at one query and key."""
+    """where(keep, product * scale, fill) + bias, at one query and key. The casts are those of `Attention`."""
 
     product: Expr
     scale: float = 1.0
     keep: Expr | None = None
     fill: float = 0.0
     bias: Expr | None = None
+    product_casts: tuple[tuple[float, DType], ...] = ()
+    score_cast: DType | None = None
+
+    def cast(self, dtype: DType) -> _Scores:
+        if self.keep is None and self.bias is None:
+            return _Scores(self.product, product_casts=(*self.product_casts, (self.scale, dtype)))
+        return replace(self, score_cast=dtype)
 
     def times(self, factor: float) -> _Scores:
         bias = None if self.bias is None else self.bias * factor
@@ -61,6 +68,15 @@ class _Scores:
         return replace(self, keep=both, fill=0.0, bias=T.where(keep, bias, fill))
 
 
+@dataclass(frozen=True)
+class _Weights:
+    """An element of a softmax, which may be cast, and may be replaced by 0 where it is NaN."""
+
+    softmax: Expr
+    cast: DType | None
+    guarded: bool
+
+
 def recognise_attention(outputs: Sequence[Tensor]) -> None:
     tensors = ir.topological(outputs)
     if not any(isinstance(tensor.source, Softmax) for tensor in tensors):
@@ -76,11 +92,9 @@ def _fused(matcher: Matcher, result: Tensor, readers: Mapping[Tensor, list[Tenso
     assert isinstance(result.source, MatMul)
     shape, values = result.source.a.shape, result.source.b
     axes = ir.variables(shape)
-    guarded = matcher.first(_GUARDED_WEIGHTS, result.source.a[axes])
-    found = guarded or matcher.first(weights, result.source.a[axes])
-    if found is None:
+    if (weights := _weights(matcher, result.source.a[axes])) is None:
         return None
-    softmax = found["weights"]
+    softmax = weights.softmax
     reason = "its softmax does not run over the keys"
     if _runs_over_keys(softmax, axes, shape):
         reason = "its scores are not a scaled and masked product"
@@ -88,12 +102,33 @@ def _fused(matcher: Matcher, result: Tensor, readers: Mapping[Tensor, list[Tenso
             product = scores.product
             if not _runs_over_keys(product, axes, shape) or any(varies_with(i, axes[-2]) for i in product.args[:-2]):
                 reason = "its scores are rearranged across queries or keys"
-            elif not _only_feeds(product.value, result, readers):
+            elif not only_feeds(product.value, result, readers, Softmax):
                 reason = "its scores or its weights have another reader"
             else:
-                return _attention(matcher, scores, axes, shape, values, zero_if_masked=guarded is not None)
+                return _attention(matcher, scores, axes, shape, values, weights)
     _log.debug("%s is not fused as attention: %s", ", ".join(result.origin), reason)
     return None
+
+
+def _weights(matcher: Matcher, weight: Expr) -> _Weights | None:
+    weight, outer_cast = _uncast(matcher, weight)
+    guard = matcher.first(_GUARDED, weight)
+    weight, inner_cast = _uncast(matcher, guard["inner"] if guard else weight)
+    found = matcher.first(element_of(Softmax, "softmax"), weight)
+    casts = [dtype for dtype in {outer_cast, inner_cast} if dtype is not None]
+    if found is None or len(casts) > 1:
+        return None
+    if guard and matcher.definition(_uncast(matcher, guard["other"])[0]) is not found["softmax"]:
+        return None
+    return _Weights(found["softmax"], casts[0] if casts else None, guard is not None)
+
+
+def _uncast(matcher: Matcher, value: Expr) -> tuple[Expr, DType | None]:
+    """A value as another one that is cast, once or again and again, to one type of half float."""
+    dtype = next((dtype for dtype, op in ROUNDINGS.items() if matcher.definition(value).op == op), None)
+    while dtype is not None and matcher.definition(value).op == ROUNDINGS[dtype]:
+        value = matcher.definition(value).args[0]
+    return value, dtype
 
 
 def _runs_over_keys(load: Expr, axes: Sequence[Expr], shape: ir.Shape) -> bool:
@@ -103,17 +138,27 @@ def _runs_over_keys(load: Expr, axes: Sequence[Expr], shape: ir.Shape) -> bool:
 
 def _readings(matcher: Matcher, score: Expr, operations: int) -> Iterator[_Scores]:
     """Each way to read a score as a product under at most so many operations."""
+    score, dtype = _uncast(matcher, score)
+    for scores in _uncast_readings(matcher, score, operations):
+        yield scores if dtype is None else scores.cast(dtype)
+
+
+def _uncast_readings(matcher: Matcher, score: Expr, operations: int) -> Iterator[_Scores]:
+    def before(operand: Expr) -> Iterator[_Scores]:
+        """The cast of masked scores is the last thing that the kernel does to them."""
+        return (scores for scores in _readings(matcher, operand, operations - 1) if scores.score_cast is None)
+
     if (found := matcher.first(element_of(MatMul, "product"), score)) is not None:
         yield _Scores(found["product"])
     if not operations:
         return
     unscaled, factor = _unscaled(matcher, score)
     if unscaled is not score:
-        yield from (scores.times(factor) for scores in _readings(matcher, unscaled, operations - 1))
+        yield from (scores.times(factor) for scores in before(unscaled))
     for kind, pattern in _ON_SCORES.items():
         for found in matcher.all(pattern, score, {}):
             operand = found["other"]
-            for scores in _readings(matcher, found["inner"], operations - 1):
+            for scores in before(found["inner"]):
                 if kind in ("add", "subtract"):
                     yield scores.plus(operand if kind == "add" else -operand)
                 elif kind in ("keep", "drop"):
@@ -134,34 +179,36 @@ def _unscaled(matcher: Matcher, value: Expr) -> tuple[Expr, float]:
     return value, 1.0
 
 
-def _only_feeds(scores: Tensor, result: Tensor, readers: Mapping[Tensor, list[Tensor]]) -> bool:
-    between = [scores]
-    for tensor in between:
-        for reader in readers[tensor]:
-            if reader is result or any(reader is seen for seen in between):
-                continue
-            if reader.pinned or not isinstance(reader.source, Map | Softmax) or len(between) > _MAX_TENSORS:
-                return False
-            between.append(reader)
-    return True
+def _unscaled_operand(matcher: Matcher, element: Expr) -> tuple[Expr, float]:
+    """As `_unscaled`, but a query or a key that must be rounded keeps its scale."""
+    is_rounded = any(alias.op == "load" and alias.value._must_round for alias in aliases(element))
+    return (element, 1.0) if is_rounded else _unscaled(matcher, element)
 
 
 def _attention(
-    matcher: Matcher, scores: _Scores, axes: Sequence[Expr], shape: ir.Shape, values: Tensor, *, zero_if_masked: bool
+    matcher: Matcher, scores: _Scores, axes: Sequence[Expr], shape: ir.Shape, values: Tensor, weights: _Weights
 ) -> Tensor:
     product, index = scores.product.value.source, scores.product.args
     depth = product.a.shape[-1]
     feature = ir.variable("feature", depth)
-    query, query_scale = _unscaled(matcher, product.a[(*index[:-1], feature)])
-    key, key_scale = _unscaled(matcher, product.b[(*index[:-2], feature, index[-1])])
+    query, query_scale = _unscaled_operand(matcher, product.a[(*index[:-1], feature)])
+    key, key_scale = _unscaled_operand(matcher, product.b[(*index[:-2], feature, index[-1])])
     bias, keep = (None if mask is None else tabulate(mask, axes, shape) for mask in (scores.bias, scores.keep))
+    scale, casts = scores.scale, list(scores.product_casts)
+    if casts:
+        casts[0] = casts[0][0] * query_scale * key_scale, casts[0][1]
+    else:
+        scale = scale * query_scale * key_scale
     return T.attention(
         tabulate(query, (*axes[:-1], feature), (*shape[:-1], depth)),
         tabulate(key, (*axes[:-2], axes[-1], feature), (*shape[:-2], shape[-1], depth)),
         values,
-        scores.scale * query_scale * key_scale,
+        scale,
         bias=bias,
         keep=keep,
         fill=scores.fill,
-        zero_if_masked=zero_if_masked,
+        zero_if_masked=weights.guarded,
+        product_casts=casts,
+        score_cast=scores.score_cast,
+        weight_cast=weights.cast,
     )

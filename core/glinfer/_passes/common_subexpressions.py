@@ -25,6 +25,7 @@ def share_subexpressions(outputs: Sequence[Tensor]) -> None:
         first = firsts.setdefault(_identity(tensor), tensor)
         if first is not tensor:
             repeats[tensor] = first
+            first._must_round |= tensor._must_round
 
 
 def _redirect(tensor: Tensor, repeats: dict[Tensor, Tensor]) -> None:

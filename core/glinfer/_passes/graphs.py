@@ -1,11 +1,14 @@
 """What several passes ask of the graph and its expressions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from glinfer import ir
 from glinfer import tensor as T
 from glinfer.dtypes import DType
 from glinfer.ir import Expr, Map, Size, Tensor
+
+#: The most tensors between the start of a fused pattern and its result.
+_MAX_BETWEEN = 32
 
 
 def readers_of(tensors: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
@@ -15,6 +18,19 @@ def readers_of(tensors: Sequence[Tensor]) -> dict[Tensor, list[Tensor]]:
         for operand in tensor.source.operands:
             readers[operand].append(tensor)
     return readers
+
+
+def only_feeds(start: Tensor, result: Tensor, readers: Mapping[Tensor, list[Tensor]], through: type) -> bool:
+    """Whether a tensor is used only to compute `result`, by way of Maps and one other kind of primitive."""
+    between = [start]
+    for tensor in between:
+        for reader in readers[tensor]:
+            if reader is result or any(reader is seen for seen in between):
+                continue
+            if reader.pinned or not isinstance(reader.source, (Map, through)) or len(between) > _MAX_BETWEEN:
+                return False
+            between.append(reader)
+    return True
 
 
 def varies_with(expr: Expr, axis: Expr) -> bool:

@@ -16,8 +16,6 @@ from glinfer.ir.node import Arithmetic
 #: The expression that each name in a pattern stands for.
 Match = Mapping[str, Expr]
 
-#: Rounding an intermediate result only loses precision, so a fused kernel may leave it out.
-_ROUNDINGS = ("round_float16", "round_bfloat16")
 _COMMUTATIVE = ("add", "mul", "min", "max")
 
 
@@ -94,12 +92,12 @@ class Matcher:
             yield from self._match_definition(pattern, self.definition(expr), found)
 
     def definition(self, expr: Expr) -> Expr:
-        """The operation that computes an element, behind any views and roundings."""
+        """The operation that computes an element, behind any views."""
         if expr not in self._definitions:
             behind: Expr | None = expr
             while behind is not None:
                 self._definitions[expr] = behind
-                behind = behind.args[0] if behind.op in _ROUNDINGS else opened(behind)
+                behind = opened(behind)
         return self._definitions[expr]
 
     def _match_definition(self, pattern: Pattern, expr: Expr, found: Match) -> Iterator[Match]:

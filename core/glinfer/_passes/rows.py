@@ -3,13 +3,14 @@
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from glinfer import ir
 from glinfer import tensor as T
-from glinfer._passes.graphs import aliases, tabulate
+from glinfer._passes.graphs import aliases, only_feeds, readers_of, tabulate
 from glinfer._passes.patterns import Match, Matcher, Pattern, anything, call, either, inner_axes, mean, number, reduced
 from glinfer.ir import Expr, Map, Reduce, Tensor
+from glinfer.ir.expr import ROUNDINGS
 
 _log = logging.getLogger("glinfer")
 #: The most Maps between a pattern's last reduction and its result.
@@ -54,9 +55,10 @@ _SOFTMAX = _softmax()
 
 
 def recognise_rows(outputs: Sequence[Tensor]) -> None:
-    matcher = Matcher()
+    tensors = ir.topological(outputs)
+    matcher, readers = Matcher(), readers_of(tensors)
     distances: dict[Tensor, int] = {}
-    for tensor in ir.topological(outputs):
+    for tensor in tensors:
         source = tensor.source
         if isinstance(source, Reduce):
             distances[tensor] = 0
@@ -65,16 +67,21 @@ def recognise_rows(outputs: Sequence[Tensor]) -> None:
             if distance > _REACH:
                 continue
             is_arithmetic = source.body.op in ("add", "mul", "div") and source.body.dtype.kind == "f"
-            body = _recognised(matcher, tensor, source.body) if is_arithmetic else None
+            body = _recognised(matcher, tensor, source.body, readers) if is_arithmetic else None
             if body is None:
                 distances[tensor] = distance
             else:
                 tensor.become(tabulate(body, source.axes, tensor.shape, tensor.dtype))
 
 
-def _recognised(matcher: Matcher, tensor: Tensor, body: Expr) -> Expr | None:
+def _recognised(matcher: Matcher, tensor: Tensor, body: Expr, readers: Mapping[Tensor, list[Tensor]]) -> Expr | None:
     for pattern in (_LAYER_NORM, _RMS_NORM, _SOFTMAX):
         for found in matcher.all(pattern, body, {}):
+            statistic = found["statistic"].value
+            if statistic.dtype in ROUNDINGS and not only_feeds(statistic, tensor, readers, Reduce):
+                # The kernel would work with wide statistics, while their other readers saw rounded ones.
+                _log.debug("%s is not fused: its half-float statistics have another reader", ", ".join(tensor.origin))
+                continue
             function: Callable[[Tensor], Tensor] = T.softmax
             if pattern is not _SOFTMAX:
                 epsilon = float(found["epsilon"].value)

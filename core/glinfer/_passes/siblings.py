@@ -10,12 +10,14 @@ from glinfer import ir
 from glinfer import tensor as T
 from glinfer._passes.graphs import aliases, is_view, opened, readers_of, tabulate, varies_with
 from glinfer.ir import Constant, Expr, Map, Tensor
+from glinfer.ir.expr import ROUNDINGS
 from glinfer.tensor import MatMul
 
 _log = logging.getLogger("glinfer")
 #: A larger matrix fills a device by itself, and might not fit in one binding once merged.
 _MAX_WEIGHTS = 1 << 24
 _MAX_DEPTH = 10
+_JOINABLE = ("cast", "add", "sub", "mul", "div", *ROUNDINGS.values())
 _ROW, _COLUMN = "i0", "i1"  # as `ir.variables` names the axes of a matrix
 
 
@@ -112,7 +114,10 @@ def _merge(siblings: Sequence[_Sibling]) -> str | None:
     scale = _side_by_side([sibling.scale for sibling in siblings], widths)
     bias = _side_by_side([sibling.bias for sibling in siblings], widths)
     axes = ir.variables(product.shape)
-    merged = tabulate(ir.cast(product[axes], dtype) * scale + bias, axes, product.shape)
+    # Where all the results are half floats, so is the whole, and it can be rounded in the product's epilogue.
+    types = {sibling.result.dtype for sibling in siblings}
+    common = types.pop() if len(types) == 1 else dtype
+    merged = tabulate(ir.cast(product[axes], dtype) * scale + bias, axes, product.shape, common)
     start: ir.Size = 0
     for sibling, width in zip(siblings, widths, strict=True):
         sibling.result.become(T.reshape(T.narrow(merged, 1, start, width), sibling.result.shape))
@@ -151,7 +156,7 @@ def _joined_operation(elements: Sequence[Expr], widths: Sequence[ir.Size], depth
     if any(new is not old for new, old in zip(inside, elements, strict=True)):
         return _side_by_side(inside, widths, depth)
     first = elements[0]
-    if first.op not in ("cast", "add", "sub", "mul", "div", "round_float16") or any(x.op != first.op for x in elements):
+    if first.op not in _JOINABLE or any(x.op != first.op for x in elements):
         return None
     args = [_side_by_side(parts, widths, depth) for parts in zip(*(x.args for x in elements), strict=True)]
     if args[0] is None or args[-1] is None:

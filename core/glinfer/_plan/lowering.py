@@ -16,6 +16,7 @@ from glinfer._frontend import schemas
 from glinfer._frontend.graph import Graph, Node
 from glinfer._frontend.tensors import MAX_RANK
 from glinfer._plan.folding import fold
+from glinfer._plan.rounding import require_rounding
 from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.contracts import NodeInfo, Subgraph
@@ -147,6 +148,7 @@ class _Inlined:
 
         for node in self.graph.nodes:
             values.update(self.lowering.lower(node, lookup))
+        require_rounding(tensors_in([lookup(name) for name in self.graph.outputs if name in self.graph.shared]))
         return [lookup(name) for name in self.graph.outputs]
 
 
@@ -165,6 +167,7 @@ class Lowering:
     def lower(self, node: Node, lookup: Lookup) -> dict[str, Any]:
         """The node's outputs by name. Raises NeedsRunError or NeedsHostError if it cannot join this plan."""
         inputs = [lookup(name) if name else None for name in node.inputs]
+        require_rounding(tensors_in([x for name, x in zip(node.inputs, inputs, strict=True) if name in node.shared]))
         with blaming(node):
             key = "types", signature_of(inputs)
             if key not in node.memo:

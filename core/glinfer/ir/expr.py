@@ -21,7 +21,8 @@ _OPERANDS = (Expr, Sym, int, float, np.generic, np.ndarray)
 _NARROWABLE = frozenset(
     {"add", "sub", "mul", "neg", "abs", "div", "rem", "mod", "min", "max", "lt", "le", "eq", "where"}
 )
-_ROUNDING = {dtypes.FLOAT16: "round_float16", dtypes.BFLOAT16: "round_bfloat16"}
+#: The half floats, and the operation that rounds to each.
+ROUNDINGS = {dtypes.FLOAT16: "round_float16", dtypes.BFLOAT16: "round_bfloat16"}
 
 
 def const(value: Any, dtype: DType) -> Expr:
@@ -61,8 +62,8 @@ def as_index(value: Any) -> Expr:
 
 def cast(x: Expr, dtype: DType) -> Expr:
     """Convert as ONNX does: floats truncate, integers wrap, and float16 and bfloat16 round."""
-    if dtype in _ROUNDING:
-        return apply(_ROUNDING[dtype], cast(x, FLOAT32))
+    if dtype in ROUNDINGS:
+        return apply(ROUNDINGS[dtype], cast(x, FLOAT32))
     if dtype != dtypes.compute_type(dtype) or dtype.kind not in "biuf":
         raise UnsupportedError(f"there is no cast to {dtype} in an expression")
     if x.dtype == dtype:
@@ -250,7 +251,7 @@ def _simplified(op: str, args: tuple[Expr, ...], numbers: list[Any]) -> Expr | N
         return b
     if op == "pow" and numbers[1] in (2, 3):
         return a * a if numbers[1] == 2 else a * a * a
-    if op in _ROUNDING.values() and a.op == op:
+    if op in ROUNDINGS.values() and a.op == op:
         return a
     if op in ("lt", "le") and a.dtype.kind in "iu":
         slack = op == "lt"

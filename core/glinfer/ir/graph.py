@@ -152,7 +152,9 @@ class Reduce(Primitive):
 class Tensor(Arithmetic):
     """A value in a plan. Operators broadcast as in NumPy, and `x[i, j]` is one element, an `Expr`."""
 
-    __slots__ = ("_literals", "bounds", "depends", "dtype", "known", "origin", "pinned", "shape", "size", "source")
+    __slots__ = (
+        "_literals", "_must_round", "bounds", "depends", "dtype", "known", "origin", "pinned", "shape", "size", "source"
+    )  # fmt: skip
 
     def __init__(self, shape: Iterable[Size], dtype: DType, source: Primitive) -> None:
         self.shape: Shape = tuple(n if isinstance(n, Sym) else n.__index__() for n in shape)
@@ -163,6 +165,7 @@ class Tensor(Arithmetic):
         self.pinned = False  # whether it must lie in memory, row-major
         self.known: Array | None = None  # its planning-time values, once they were asked for
         self._literals = 0  # how many times an element's value was taken in the place of a load
+        self._must_round = False  # whether it is a half float that may not stay as wide as it was computed
         self.bounds: tuple[Size, Size] | None = None
         if isinstance(source, Map):
             self.bounds = source.body.low, source.body.high

@@ -11,6 +11,7 @@ import numpy as np
 
 from glinfer import dtypes
 from glinfer.dtypes import Array
+from glinfer.ir.expr import ROUNDINGS
 from glinfer.ir.float_sizes import Quotient, on_float_sizes
 from glinfer.ir.graph import Depends, Input, Map, Reduce, Tensor
 from glinfer.ir.interpret import Interpreter
@@ -53,6 +54,9 @@ def known_values(root: Tensor) -> Array:
     for tensor in pending:
         if tensor.known is None:
             tensor.known = _evaluate(tensor)
+            if tensor._must_round and tensor.depends == Depends.DATA:  # its formula is rounded only after the passes
+                wide = np.vectorize(lambda x: _plain(x, dtypes.FLOAT32), [dtypes.FLOAT32])(tensor.known)
+                tensor.known = compute(ROUNDINGS[tensor.dtype], dtypes.FLOAT32, wide).astype(object)
     assert root.known is not None
     if dtypes.is_float(root.dtype) and root.known.size <= _SYMBOLIC_ELEMENTS:
         for index, value in np.ndenumerate(root.known):

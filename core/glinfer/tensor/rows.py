@@ -1,10 +1,14 @@
 """Softmax, Norm and Attention: primitives that work along the last axis, each with its plain expansion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from glinfer.dtypes import DType
 from glinfer.errors import ModelError
+from glinfer.ir.expr import cast
 from glinfer.ir.graph import Primitive, Tensor, broadcast_shape, elementwise
+from glinfer.ir.node import Expr
 from glinfer.ir.sizes import product
 from glinfer.tensor import math
 from glinfer.tensor.products import matmul
@@ -50,15 +54,33 @@ class Attention(Primitive):
     keep: Tensor | None
     fill: float
     zero_if_masked: bool  # whether weights that are NaN, as in a row of only -inf, count as 0
+    #: The model's own casts to half floats. Before `scale`, q kᵀ is multiplied by each factor and then cast.
+    product_casts: tuple[tuple[float, DType], ...] = ()
+    score_cast: DType | None = None  # just before the softmax
+    weight_cast: DType | None = None  # just after it
+
+    def score(self, product: Any, keep: Any, bias: Any) -> Any:
+        """What the softmax reads, given q kᵀ and the masks: as tensors, or as one element of each."""
+        for factor, dtype in self.product_casts:
+            product = _rounded(product * factor, dtype)
+        score = product * self.scale
+        if keep is not None:
+            score = math.where(keep, score, self.fill)
+        return _rounded(score if bias is None else score + bias, self.score_cast)
 
     def expand(self) -> Tensor:
-        scores = matmul(self.q, move_axis(self.k, -1, -2)) * self.scale
-        if self.keep is not None:
-            scores = math.where(self.keep, scores, self.fill)
-        weights = softmax(scores if self.bias is None else scores + self.bias)
+        scores = self.score(matmul(self.q, move_axis(self.k, -1, -2)), self.keep, self.bias)
+        weights = _rounded(softmax(scores), self.weight_cast)
         if self.zero_if_masked:
             weights = elementwise(lambda w: math.where(math.isnan(w), 0.0, w), weights)
         return matmul(weights, self.v)
+
+
+def _rounded(x: Tensor | Expr, dtype: DType | None) -> Any:
+    """x rounded to a half float, even if it is a tensor of that type, which may hold wider values."""
+    if dtype is None:
+        return x
+    return cast(x, dtype) if isinstance(x, Expr) else elementwise(lambda value: cast(value, dtype), x, dtype=dtype)
 
 
 def along(axis: int, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -85,6 +107,9 @@ def attention(
     keep: Tensor | None = None,
     fill: float = float("-inf"),
     zero_if_masked: bool = False,
+    product_casts: Sequence[tuple[float, DType]] = (),
+    score_cast: DType | None = None,
+    weight_cast: DType | None = None,
 ) -> Tensor:
     """See `Attention`. The batch axes, `bias` and `keep` broadcast."""
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
@@ -95,4 +120,5 @@ def attention(
         return full(shape, 0, q.dtype)
     q, k, v = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
     bias, keep = (None if x is None else broadcast_to(x, (*shape[:-1], k.shape[-2])) for x in (bias, keep))
-    return Tensor(shape, q.dtype, Attention(q, k, v, float(scale), bias, keep, float(fill), zero_if_masked))
+    casts = tuple(product_casts), score_cast, weight_cast
+    return Tensor(shape, q.dtype, Attention(q, k, v, float(scale), bias, keep, float(fill), zero_if_masked, *casts))

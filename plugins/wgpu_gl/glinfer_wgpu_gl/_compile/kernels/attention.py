@@ -1,6 +1,7 @@
 """Flash attention: keys and values are read in tiles under an online softmax, so no score matrix is stored."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from glinfer import dtypes, ir
 from glinfer import tensor as T
@@ -94,12 +95,32 @@ class _Writer:
                 shader.line(f"int row{i} = team + {i * self.teams};\nfloat peak{i} = {_LOWEST};\nfloat total{i} = 0.0;")
                 for j in self.parts:
                     shader.line(f"vec4 sum{i}_{j} = vec4(0.0);")
-            with shader.block(f"for (int first_key = 0; first_key < {shader.size(self.keys)}; first_key += {_KEYS})"):
+            if source.weight_cast is not None:
+                self._total_first()
+            with self._each_key_tile():
                 self._score_keys()
                 self._weigh()
                 self._add_values()
             self._finish()
         return shader.launch(2 * self.heads * self.queries * self.keys * (source.q.shape[-1] + source.v.shape[-1]))
+
+    def _each_key_tile(self) -> AbstractContextManager[object]:
+        keys = self.shader.size(self.keys)
+        return self.shader.block(f"for (int first_key = 0; first_key < {keys}; first_key += {_KEYS})")
+
+    def _total_first(self) -> None:
+        """A first pass over the keys, for each row's maximum and sum: a weight can be cast only once it is final."""
+        with self._each_key_tile():
+            self._score_keys()
+            self._fetch_next_keys()
+            for i in self.own:
+                with self.shader.block(""):
+                    self._update_total(i)
+        self.shader.line("barrier();")
+        self._fetch("key", "0", _KEYS, self.depth_quads, declare=False)
+        self._exchange_totals()
+        for i in self.own:
+            self._add_totals(i)
 
     def _define_load(self, name: str, operand: Tensor) -> None:
         shader, (count, width) = self.shader, operand.shape[-2:]
@@ -117,11 +138,8 @@ class _Writer:
         with shader.block("float score_of(int head, int any_query, int any_key, float product)"):
             query = shader.index("query", f"min(any_query, {shader.size(self.queries - 1)})", self.queries)
             at = (*self.batch, query, shader.index("key", f"min(any_key, {shader.size(self.keys - 1)})", self.keys))
-            score = ir.placeholder("product", dtypes.FLOAT32) * source.scale
-            if source.keep is not None:
-                score = ir.apply("where", self.step.read(source.keep, at), score, source.fill)
-            if source.bias is not None:
-                score = score + self.step.read(source.bias, at)
+            keep, bias = (None if x is None else self.step.read(x, at) for x in (source.keep, source.bias))
+            score = source.score(ir.placeholder("product", dtypes.FLOAT32), keep, bias)
             shader.line(f"return any_key < {shader.size(self.keys)} ? {shader.value(score)} : -infinity_float();")
         shader.line("")
 
@@ -170,20 +188,39 @@ class _Writer:
         for n, row, _ in self._shares(_KEYS, self.width_quads):
             shader.line(f"value{n} = first_key + {row} < {shader.size(self.keys)} ? value{n} : vec4(0.0);")
         self._place("passing", "value", _KEYS, self.width_quads, self.width_pitch)
-        self._fetch("key", f"first_key + {_KEYS}", _KEYS, self.depth_quads, declare=False)
+        self._fetch_next_keys()
         for i in self.own:
             with shader.block(""):
-                shader.line(f"float peak = peak{i};")
-                for member in range(_TEAM):
-                    shader.line(f"peak = max(peak, exchange[row{i} * {_TEAM} + {member}]);")
-                shader.line(f"float fading = exp(peak{i} - peak);\nvec4 weight = exp(scores{i} - vec4(peak));")
-                shader.line(
-                    f"peak{i} = peak;\ntotal{i} = total{i} * fading + weight.x + weight.y + weight.z + weight.w;"
-                )
-                shader.line(f"weights[row{i} * {_TEAM + 1} + member] = weight;")
-                for j in self.parts:
-                    shader.line(f"sum{i}_{j} *= fading;")
+                if (dtype := self.source.weight_cast) is None:
+                    self._update_total(i)
+                    shader.line(f"weights[row{i} * {_TEAM + 1} + member] = weight;")
+                    for j in self.parts:
+                        shader.line(f"sum{i}_{j} *= fading;")
+                else:
+                    shader.line(f"vec4 weight = exp(scores{i} - vec4(peak{i})) / total{i};")
+                    rounded = shader.quad([ir.cast(lane, dtype) for lane in lanes_of("weight", dtypes.FLOAT32)])
+                    shader.line(f"weights[row{i} * {_TEAM + 1} + member] = {rounded};")
         shader.line("barrier();")
+
+    def _fetch_next_keys(self) -> None:
+        self._fetch("key", f"first_key + {_KEYS}", _KEYS, self.depth_quads, declare=False)
+
+    def _update_total(self, i: int) -> None:
+        """Take a tile's scores into a row's running maximum and sum. It declares `weight` and `fading`."""
+        shader = self.shader
+        shader.line(f"float peak = peak{i};")
+        for member in range(_TEAM):
+            shader.line(f"peak = max(peak, exchange[row{i} * {_TEAM} + {member}]);")
+        shader.line(f"float fading = exp(peak{i} - peak);\nvec4 weight = exp(scores{i} - vec4(peak));")
+        shader.line(f"peak{i} = peak;\ntotal{i} = total{i} * fading + weight.x + weight.y + weight.z + weight.w;")
+
+    def _exchange_totals(self) -> None:
+        for i in self.own:
+            self.shader.line(f"exchange[row{i} * {_TEAM} + member] = total{i};")
+        self.shader.line("barrier();")
+
+    def _add_totals(self, i: int) -> None:
+        self.shader.line(f"total{i} = {' + '.join(f'exchange[row{i} * {_TEAM} + {n}]' for n in range(_TEAM))};")
 
     def _add_values(self) -> None:
         shader = self.shader
@@ -200,13 +237,13 @@ class _Writer:
         shader.line("barrier();")
 
     def _finish(self) -> None:
-        shader = self.shader
-        for i in self.own:
-            shader.line(f"exchange[row{i} * {_TEAM} + member] = total{i};")
-        shader.line("barrier();")
+        shader, is_normalised = self.shader, self.source.weight_cast is not None
+        if not is_normalised:
+            self._exchange_totals()
         masked = "vec4(0.0)" if self.source.zero_if_masked else "vec4(nan_float())"
         for i in self.own:
-            shader.line(f"total{i} = {' + '.join(f'exchange[row{i} * {_TEAM} + {n}]' for n in range(_TEAM))};")
+            if not is_normalised:
+                self._add_totals(i)
             for j in self.parts:
                 inside = (
                     f"first_query + row{i} < {shader.size(self.queries)} && member + {j * _TEAM} < {self.width_quads}"
@@ -214,7 +251,8 @@ class _Writer:
                 with shader.block(f"if ({inside})"):
                     query = shader.index("query", f"first_query + row{i}", self.queries)
                     quad = shader.index("quad", f"member + {j * _TEAM}", self.width_quads)
-                    shader.line(f"vec4 mixed = total{i} > 0.0 ? sum{i}_{j} / total{i} : {masked};")
+                    mixed = f"sum{i}_{j}" if is_normalised else f"sum{i}_{j} / total{i}"
+                    shader.line(f"vec4 mixed = total{i} > 0.0 ? {mixed} : {masked};")
                     shader.store_quad(self._indices(query, quad), lanes_of("mixed", dtypes.FLOAT32))
 
     def _indices(self, query: Expr, quad: Expr) -> list[Sequence[Expr]]:
