@@ -127,7 +127,7 @@ def lp_pool(x: Tensor, *, p: int = 2, **geometry: Any) -> Tensor:
 
 
 def _root(x: Tensor, p: int) -> Tensor:
-    if p < 1:
+    if p <= 0:
         raise ModelError(f"p must be positive, not {p}")
     root: Tensor = T.sqrt(x) if p == 2 else x ** (1 / p)
     return root

@@ -121,8 +121,8 @@ def test_opset_1_agrees_with_its_successor(old):
 
 
 def test_a_norm_may_be_fractional():
-    [got] = run("numpy", "y = GlobalLpPool<p=1.5>(x)", {"x": X}, 1)
-    assert_close([got], [(abs(X) ** 1.5).sum((2, 3), keepdims=True) ** (1 / 1.5)])
+    [got] = run("numpy", "y = GlobalLpPool<p=0.5>(x)", {"x": X}, 1)
+    assert_close([got], [(abs(X) ** 0.5).sum((2, 3), keepdims=True) ** 2])
 
 
 @pytest.mark.parametrize("node", ["Split<axis=2, split=[1, 2]>(x)", "Split<axis=2>(x, lengths)"])
