@@ -22,6 +22,7 @@ TEST = ["pytest>=8", "pytest-xdist>=3.5", "onnxruntime>=1.30", "rapidocr>=3,<4",
 setup(
     extras_require={
         "cli": TABLES,
+        # Core takes the first extra with any of our distributions to be that of the GPU backends.
         "gl": [plugin("opengl"), plugin("wgpu_gl"), plugin("webgl_compat"), *TABLES],
         "ort": ORT,
         "examples": EXAMPLES,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from glinfer import hooks
+from glinfer import _extras, hooks
 from glinfer.contracts import Kind, Operator
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("glinfer")
 _BUILT_IN = {"operators": "glinfer._ops", "numpy": "glinfer._numpy_backend", "passes": "glinfer._passes"}
-_OUR_DISTRIBUTIONS = ("glinfer-wgpu-gl", "glinfer-webgl-compat")
 #: What each hook returns some of. The classes are named, so that only those in use are imported.
 HOOKS = {
     "glinfer_ops": ["glinfer.contracts:Operator"],
@@ -49,7 +48,8 @@ class Plugin:
 
     @property
     def is_ours(self) -> bool:
-        return self.built_in or self.origin in _OUR_DISTRIBUTIONS
+        """Whether it is part of this project, and not a third party's."""
+        return self.built_in or _extras.normalized(self.origin) in _extras.own_distributions()
 
     def adds(self, hook: str) -> list[Any]:
         """What one of HOOKS returns."""
@@ -122,7 +122,7 @@ class Registry:
     """The built-in and the installed plugins, with some added and some blocked by name."""
 
     def __init__(self, added: Sequence[object] = (), blocked: Iterable[str] = ()) -> None:
-        blocked = set(blocked)
+        self.blocked = blocked = set(blocked)
         points = sorted(metadata.entry_points(group="glinfer"), key=lambda point: point.name)
         points = [point for point in points if point.name not in blocked]
         modules = {point.value for point in points}

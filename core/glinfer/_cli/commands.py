@@ -105,5 +105,5 @@ COMMANDS = (
     _command("models", "tune", _tune, "find this device's fastest kernels for a model, and remember them"),
     _command("system", "devices", _json, "list the devices of each backend"),
     _command("system", "plugins", _json, "list what each plugin adds, and why any failed to load"),
-    _command("system", "doctor", _json, "report drivers, limits and what to install, for a bug report"),
+    _command("doctor", "doctor", _json, "report drivers, limits and what to install, for a bug report"),
 )

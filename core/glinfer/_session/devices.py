@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from glinfer import _extras
 from glinfer._registry import Registry
 from glinfer.backend import Backend, Device, DeviceInfo, choose_device
 from glinfer.backend.forks import FORK_ADVICE
 from glinfer.errors import BackendError, GlinferError, InputError
 
-_KINDS = ("discrete", "integrated", "software", "host")
-_GPU_BACKENDS = frozenset({"gl", "gles", "wgpu", "webgl", "webgl1", "webgl2", "gl33"})
-_INSTALL = 'pip install ".[gl]" in a checkout of glinfer'
+#: Like "auto", but it takes a software renderer before NumPy. It is for the diagnostics that examine shaders.
+AUTO_WITH_SHADERS = "auto with shaders"
+#: The kinds of device, best first. NumPy is several times faster than a software renderer.
+_FASTEST_FIRST = ("discrete", "integrated", "host", "software")
+_SHADERS_FIRST = ("discrete", "integrated", "software", "host")
 _warned: set[str] = set()
 
 
@@ -23,16 +26,19 @@ def open_device(
 ) -> Device:
     """`extra` names those of the options that only some backends take."""
     options = {**options, "layouts": registry.layouts}
-    if name == "auto":
-        return _Search(registry, options, extra).open(host_fallback)
+    if name in ("auto", AUTO_WITH_SHADERS):
+        wants_shaders = name == AUTO_WITH_SHADERS or not host_fallback or options["device"] is not None
+        return _Search(registry, options, extra).open(
+            _SHADERS_FIRST if wants_shaders else _FASTEST_FIRST, host_fallback
+        )
     backend = registry.backends.get(name)
     if backend is None:
-        choices = f"the backends here are auto, {', '.join(registry.backends)}"
-        if name in _GPU_BACKENDS:
-            raise BackendError(
-                registry.explain(f"the backend {name!r} is not installed: run {_INSTALL}. Now {choices}")
-            )
-        raise BackendError(registry.explain(f"there is no backend {name!r}: {choices}"))
+        message = f"there is no backend {name!r}: the backends here are auto, {', '.join(registry.backends)}"
+        if registry.blocked or not all(map(_extras.installed_version, _extras.gpu_distributions())):
+            message += f". If it is a GPU backend, it is not installed: run {_extras.how_to_install_gpu_backends()}"
+        if registry.blocked:
+            message += f", and do not block it (block_plugins has {', '.join(sorted(registry.blocked))})"
+        raise BackendError(registry.explain(message))
     if unknown := [option for option in extra if option not in backend.options]:
         own = f"its own options are {', '.join(backend.options)}" if backend.options else "it has none of its own"
         raise InputError(f"the backend {name!r} does not take the option {', '.join(unknown)}: {own}")
@@ -49,6 +55,8 @@ def _open(backend: Backend, options: Mapping[str, Any]) -> Device:
 
 
 class _Search:
+    """The choice of "auto": it tries the devices of all the backends, best first, until one opens."""
+
     def __init__(self, registry: Registry, options: Mapping[str, Any], extra: Collection[str]) -> None:
         self._registry, self._options = registry, options
         automatic = [backend for backend in registry.backends.values() if backend.priority is not None]
@@ -65,16 +73,18 @@ class _Search:
         #: Why each backend that was passed over did not serve.
         self._reasons: dict[str, str] = {}
 
-    def open(self, host_fallback: bool) -> Device:
+    def open(self, kinds: Sequence[str], host_fallback: bool) -> Device:
         if self._narrowed and len(self._backends) == 1:
             # Such an option may bring its own device, which the backend would not list.
             return _open(self._backends[0], self._options)
-        for backend, info in self._candidates():
+        for backend, info in self._candidates(kinds):
             if info.kind == "host" and not host_fallback:
                 raise BackendError(f"no GPU could be opened, and host_fallback is False. {self._cure()}")
             try:
                 device = _open(backend, {**self._options, "device": info.index})
-            except BackendError as error:
+            except InputError:
+                raise  # a bad option is the caller's to mend, and must not choose the device
+            except GlinferError as error:
                 self._pass_over(backend, error)
                 continue
             if info.kind in ("software", "host") and self._options["device"] is None and info.kind not in _warned:
@@ -83,8 +93,8 @@ class _Search:
             return device
         raise BackendError(f"no device could be opened. {self._cure()}")
 
-    def _candidates(self) -> Iterator[tuple[Backend, DeviceInfo]]:
-        """Best first. Nothing beats a discrete GPU, so it is offered before the next backend's library is loaded."""
+    def _candidates(self, kinds: Sequence[str]) -> Iterator[tuple[Backend, DeviceInfo]]:
+        """The devices in the order of `kinds`. A discrete GPU comes before the next backend's library is loaded."""
         lesser = []
         for backend in self._backends:
             for info in self._devices(backend):
@@ -92,7 +102,7 @@ class _Search:
                     yield backend, info
                 else:
                     lesser.append((backend, info))
-        yield from sorted(lesser, key=lambda candidate: _KINDS.index(candidate[1].kind))
+        yield from sorted(lesser, key=lambda candidate: kinds.index(candidate[1].kind))
 
     def _devices(self, backend: Backend) -> list[DeviceInfo]:
         wanted = self._options["device"]
@@ -109,10 +119,10 @@ class _Search:
         self._reasons[backend.name] = str(error) if isinstance(error, GlinferError) else repr(error)
 
     def _cure(self, reasons_shown: int | None = None) -> str:
-        if _GPU_BACKENDS & self._registry.backends.keys():
+        if self._registry.backends.keys() - {"numpy"}:
             cure = "Install your GPU's driver; `glinfer doctor` says what is missing"
         else:
-            cure = f"Add the GPU backends with {_INSTALL}"
+            cure = f"Add the GPU backends with {_extras.how_to_install_gpu_backends()}"
         reasons = [f"{name}: {why}" for name, why in self._reasons.items()]
         return self._registry.explain(". ".join([cure, *reasons[:reasons_shown]]))
 

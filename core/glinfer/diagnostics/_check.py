@@ -17,7 +17,7 @@ from glinfer._frontend.graph import Node
 from glinfer._frontend.standalone import read_standalone
 from glinfer._session import InferenceSession
 from glinfer.backend import DeviceInfo
-from glinfer.diagnostics._trial import Inputs, Shapes, open_trial
+from glinfer.diagnostics._trial import Inputs, Shapes, open_trial, with_shaders
 from glinfer.errors import InputError, UnsupportedError
 
 _DEFAULT_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2
@@ -63,6 +63,7 @@ def check(
     oracle = oracle or ("onnxruntime" if _has_onnxruntime() else "reference")
     if oracle not in _ORACLES:
         raise InputError(f"there is no oracle {oracle!r}: choose one of {', '.join(_ORACLES)}")
+    options = with_shaders(options)
     with open_trial(model, inputs, shapes, options) as trial:
         session, feeds, results = trial.session, trial.feeds, trial.run()
         proto, nodes = read_standalone(model), session._graph.nodes

@@ -9,7 +9,7 @@ from glinfer._executor.plan import Plan
 from glinfer._frontend.files import ModelSource
 from glinfer._frontend.graph import Graph, Node
 from glinfer.backend import DeviceInfo
-from glinfer.diagnostics._trial import Inputs, Shapes, open_trial
+from glinfer.diagnostics._trial import Inputs, Shapes, open_trial, with_shaders
 
 _INSIDE = " > "  # between the label of a node and that of a node in its function body
 
@@ -61,7 +61,7 @@ def inspect(model: ModelSource, inputs: Inputs = None, *, shapes: Shapes = None,
         if plan not in plans:
             plans[plan] = list(_launches(plan, symbols))
 
-    with open_trial(model, inputs, shapes, options) as trial:
+    with open_trial(model, inputs, shapes, with_shaders(options)) as trial:
         session = trial.session
         session._context.watcher = watch
         trial.run()

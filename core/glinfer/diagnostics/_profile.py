@@ -8,7 +8,7 @@ from typing import Any
 from glinfer._executor.plan import Plan
 from glinfer._frontend.files import ModelSource
 from glinfer.backend import DeviceInfo, Step
-from glinfer.diagnostics._trial import Inputs, Shapes, Trial, open_trial
+from glinfer.diagnostics._trial import Inputs, Shapes, Trial, open_trial, with_shaders
 from glinfer.errors import InputError
 from glinfer.ir import Expr, Map, Reduce, Size, Tensor, loads, product, walk
 from glinfer.tensor import Attention, Conv, MatMul, Norm, Softmax
@@ -67,7 +67,7 @@ def profile(
     """Time each kernel on the device: the median of `runs` warm runs."""
     if runs < 1:
         raise InputError(f"runs must be at least 1, not {runs}")
-    with open_trial(model, inputs, shapes, options) as trial:
+    with open_trial(model, inputs, shapes, with_shaders(options)) as trial:
         return profile_of(trial, runs)
 
 

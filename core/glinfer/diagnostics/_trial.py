@@ -13,6 +13,7 @@ from onnx import TensorProto
 from glinfer import dtypes
 from glinfer._frontend.files import ModelSource
 from glinfer._session import InferenceSession
+from glinfer._session.devices import AUTO_WITH_SHADERS
 from glinfer.dtypes import Array
 from glinfer.errors import GlinferError, InputError
 
@@ -41,6 +42,12 @@ class Trial:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(value.shape) for name, value in self.feeds.items() if hasattr(value, "shape")}
+
+
+def with_shaders(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A session's options, changed so that "auto" with no GPU takes a software renderer, and not NumPy."""
+    backend = options.get("backend", "auto")
+    return {**options, "backend": AUTO_WITH_SHADERS if backend == "auto" else backend}
 
 
 @contextlib.contextmanager

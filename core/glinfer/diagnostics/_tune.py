@@ -7,7 +7,7 @@ from typing import Any
 from glinfer._frontend.files import ModelSource
 from glinfer.backend import DeviceInfo
 from glinfer.diagnostics._profile import Profile, profile_of
-from glinfer.diagnostics._trial import Inputs, Shapes, open_trial
+from glinfer.diagnostics._trial import Inputs, Shapes, open_trial, with_shaders
 from glinfer.errors import InputError
 
 _log = logging.getLogger("glinfer")
@@ -32,7 +32,7 @@ def tune(
         raise InputError(f"trials must be at least 1, not {trials}")
 
     def attempt(rank: int | None) -> Profile:
-        with open_trial(model, inputs, shapes, options) as trial:
+        with open_trial(model, inputs, shapes, with_shaders(options)) as trial:
             if rank is not None:
                 trial.session._context.device.tune(rank)
             return profile_of(trial, _RUNS)

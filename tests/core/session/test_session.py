@@ -159,7 +159,7 @@ class Machine:
 
         def open_device(given):
             if error:
-                raise BackendError(error)
+                raise BackendError(error) if isinstance(error, str) else error
             device = _numpy_backend._Device()
             device.info = infos[given["device"] or 0]
             return device
@@ -205,15 +205,44 @@ def test_an_option_narrows_auto(machine):
     assert machine.probed == []
 
 
-@pytest.mark.parametrize(("kinds", "chosen"), [(["software"], "mesa software"), ([], "NumPy on the CPU")])
-def test_auto_warns_once_without_a_gpu(machine, kinds, chosen):
+@pytest.mark.parametrize(
+    ("kinds", "options", "chosen"),
+    [
+        (["software"], {}, "NumPy on the CPU"),
+        (["software"], {"precision": "float16"}, "NumPy on the CPU"),
+        (["software"], {"host_fallback": False}, "mesa software"),
+        ([], {}, "NumPy on the CPU"),
+    ],
+)
+def test_auto_warns_once_without_a_gpu(machine, kinds, options, chosen):
     machine.add("absent", [])
     machine.add("mesa", kinds)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [machine.open(), machine.open()] == [chosen, chosen]
+        assert [machine.open(**options), machine.open(**options)] == [chosen, chosen]
     assert ["install libabsent" in str(warning.message) for warning in caught] == [True]
     assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:glinfer found no GPU")
+@pytest.mark.parametrize("options", [{"device": 0}, {"device": "software"}, {"limits": {}}], ids=str)
+def test_a_device_or_a_backends_option_keeps_the_software_renderer(machine, options):
+    machine.add("mesa", ["software"], priority=-1, options=("limits",))
+    machine.add("other", ["software"], priority=-2, options=("limits",))
+    assert machine.open(**options) == "mesa software"
+
+
+@pytest.mark.parametrize("error", [BackendError("taken"), UnsupportedError("too small"), ZeroDivisionError()], ids=repr)
+def test_a_device_that_will_not_open_gives_way_to_the_next(machine, error):
+    machine.add("broken", ["discrete", "integrated"], priority=2, error=error)
+    machine.add("old", ["integrated"], priority=1)
+    assert machine.open() == "old integrated"
+
+
+def test_a_bad_option_does_not_choose_the_device(machine):
+    machine.add("strict", ["discrete"], error=InputError("no such limit"))
+    with pytest.raises(InputError, match="no such limit"):
+        machine.open()
 
 
 def test_auto_does_not_land_on_numpy_without_host_fallback(machine):
