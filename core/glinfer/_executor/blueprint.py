@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from glinfer._executor.observations import Observations, Path
 from glinfer._frontend.tensors import SMALL_ELEMENTS
-from glinfer._plan.checks import range_checks
 from glinfer._plan.folding import fold
 from glinfer._plan.scheduling import make_schedule
 from glinfer._registry import Registry
@@ -18,6 +17,7 @@ from glinfer.dtypes import Array, DType
 from glinfer.ir import Constant, Depends, Shape, Size, Sym, Tensor
 from glinfer.ir.graph import Recipe
 from glinfer.ir.known import known_values
+from glinfer.tensor.views import RangeCheck
 
 _SHAPE_ELEMENTS = 16
 
@@ -50,12 +50,17 @@ class Blueprint:
 
 
 def draw_up(
-    results: Mapping[str, Any], wanted_next: Collection[str], seen: Observations, registry: Registry, device: Device
+    results: Mapping[str, Any],
+    ranges: Sequence[RangeCheck],
+    wanted_next: Collection[str],
+    seen: Observations,
+    registry: Registry,
+    device: Device,
 ) -> Blueprint:
     """How to compute `results` from what `seen` observed."""
     outputs = _Outputs(seen.paths)
     sources = {name: outputs.source(name, value) for name, value in results.items()}
-    checks = [(c.label, outputs.source(None, c.values), c.low, c.high) for c in range_checks(list(outputs.computed))]
+    checks = [(c.label, outputs.source(None, c.values), c.low, c.high) for c in ranges]
     schedule = make_schedule(list(outputs.computed), seen.guards, registry, device) if outputs.computed else None
     paths = [seen.paths[x] for x in schedule.inputs] if schedule else []
     return Blueprint(sources, checks, schedule, paths, outputs.owners, {None, *wanted_next})

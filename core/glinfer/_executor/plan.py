@@ -16,6 +16,7 @@ from glinfer.tensor.views import check_range
 
 #: Makes a value from the run's values, the symbols' values and the device's results.
 _Maker = Callable[[Mapping[str, Any], tuple[int, ...], Sequence[Any]], Any]
+_Check = tuple[str, _Maker, Callable[..., tuple[int, ...]]]
 
 
 class Plan:
@@ -25,10 +26,11 @@ class Plan:
         self._paths, self._owners, self._wanted_next = blueprint.paths, blueprint.owners, blueprint.wanted_next
         self._keep: dict[frozenset[str], tuple[bool, ...]] = {}
         self._makers = {name: _maker(source, guards) for name, source in blueprint.results.items()}
-        self._checks = [
-            (label, _maker(source, guards), guards.evaluator([low, high]))
-            for label, source, low, high in blueprint.checks
-        ]
+        self._early_checks: list[_Check] = []
+        self._late_checks: list[_Check] = []
+        for label, source, low, high in blueprint.checks:
+            checks = self._late_checks if isinstance(source, int) else self._early_checks
+            checks.append((label, _maker(source, guards), guards.evaluator([low, high])))
 
     def inputs(self, values: Mapping[str, Any]) -> list[Any]:
         return [value_at(values, path) for path in self._paths]
@@ -36,26 +38,31 @@ class Plan:
     def run(self, values: dict[str, Any], symbols: tuple[int, ...], to_host: frozenset[str]) -> None:
         """Add the results to `values`. Those not named in `to_host` may stay on the device."""
         outputs: list[Any] = []
+        _check(self._early_checks, values, symbols, outputs)  # first, since a device may refuse a huge index
         if self.executable is not None:
             if to_host not in self._keep:
                 self._keep[to_host] = tuple(
                     not (names & to_host or names <= self._wanted_next) for names in self._owners
                 )
             outputs = self.executable.run(symbols, self.inputs(values), self._keep[to_host])
-        for label, maker, limits in self._checks:
-            made = maker(values, symbols, outputs)
-            if isinstance(made, DeviceTensor) and made.defer_range_check(label, *limits(*symbols)):
-                continue
-            indices = made.read() if isinstance(made, Constant) else np.asarray(made)
-            try:
-                check_range(int(indices.min()), int(indices.max()), *limits(*symbols))
-            except InputError as error:
-                raise InputError(f"{label}: {error}") from None
+        _check(self._late_checks, values, symbols, outputs)
         values.update({name: maker(values, symbols, outputs) for name, maker in self._makers.items()})
 
     def close(self) -> None:
         if self.executable is not None:
             self.executable.close()
+
+
+def _check(checks: list[_Check], values: Mapping[str, Any], symbols: tuple[int, ...], outputs: Sequence[Any]) -> None:
+    for label, maker, limits in checks:
+        made = maker(values, symbols, outputs)
+        if isinstance(made, DeviceTensor) and made.defer_range_check(label, *limits(*symbols)):
+            continue
+        indices = made.read() if isinstance(made, Constant) else np.asarray(made)
+        try:
+            check_range(int(indices.min()), int(indices.max()), *limits(*symbols))
+        except InputError as error:
+            raise InputError(f"{label}: {error}") from None
 
 
 def _maker(source: Source, guards: Guards) -> _Maker:

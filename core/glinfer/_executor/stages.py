@@ -140,8 +140,8 @@ class Stages:
             wanted_next = [
                 name for node in graph.nodes[end : end + 1] for name in node.reads if _is_small(results.get(name))
             ]
-            lowering.finish(list(results.values()))
-            blueprint = draw_up(results, wanted_next, seen, context.registry, context.device)
+            checks = lowering.finish(list(results.values()))
+            blueprint = draw_up(results, checks, wanted_next, seen, context.registry, context.device)
             _log.debug("planned nodes %d to %d with %d symbols", start, end - 1, len(seen.guards.symbols))
         end = max(end, start + 1)
         read = {name for node in graph.nodes[start:end] for name in node.reads if name in values}

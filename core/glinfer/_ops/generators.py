@@ -76,7 +76,7 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     else:
         count = max(-((first - last) // step), 0)
         if all(max(-lower_bound(n), upper_bound(n)) < 2**30 for n in (first, last, step)):
-            return T.map([count], lambda i: i * step + first, start.dtype)
+            return T.map([count], lambda i: as_expr(i, dtypes.INT64) * step + first, start.dtype)
     origin = scalar(start)
     return T.map([count], lambda i: origin + as_expr(i, origin.dtype) * scalar(delta), start.dtype)
 

@@ -85,9 +85,12 @@ def tensor_scatter(
     if length > room or starts.shape != cache.shape[:1]:
         raise ModelError(f"cannot write {length} of {room} places from indices of {list(starts.shape)}")
     circular = one_of("mode", mode, "linear", "circular") == "circular"
+    if not circular:
+        starts = T.positions(starts, room - length + 1, from_end=False)
     if update.size == 0:
         return cache
-    starts = T.cast(starts % room, dtypes.INT32) if circular else T.positions(starts, room - length + 1, from_end=False)
+    if circular:
+        starts = T.cast(starts % room, dtypes.INT32)
 
     def element(*i: Expr) -> Any:
         offset = i[axis] - as_index(starts[i[0]])

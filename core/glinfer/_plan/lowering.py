@@ -15,15 +15,17 @@ from glinfer import dtypes
 from glinfer._frontend import schemas
 from glinfer._frontend.graph import Graph, Node
 from glinfer._frontend.tensors import MAX_RANK
+from glinfer._plan.checks import RangeChecks
 from glinfer._plan.folding import fold
 from glinfer._plan.rounding import require_rounding
 from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.contracts import NodeInfo, Subgraph
 from glinfer.errors import BackendError, GlinferError, ModelError, PluginError, UnsupportedError
-from glinfer.ir import Constant, Depends, Tensor, hint, topological, upper_bound
+from glinfer.ir import Constant, Depends, Tensor, hint, post_order, upper_bound
 from glinfer.ir.graph import constant, label_new, map_
 from glinfer.ir.known import NeedsRunError, known_array, known_values
+from glinfer.tensor.views import RangeCheck
 
 #: Gives the value of a name: a Tensor, a list of them (a sequence), or None (an empty optional).
 Lookup = Callable[[str], Any]
@@ -162,26 +164,29 @@ class Lowering:
     fold_on_host: Callable[[Node, list[Any]], list[Any]]
     #: The most that a folded node's inputs may depend on. Folding what depends on sizes ties the plan to them.
     foldable: Depends
+    #: The arithmetic on sizes that the device refuses, and that which follows from it.
     _refused_sizes: set[Tensor] = field(default_factory=set)
+    _checks: RangeChecks = field(default_factory=RangeChecks)
 
     def lower(self, node: Node, lookup: Lookup) -> dict[str, Any]:
         """The node's outputs by name. Raises NeedsRunError or NeedsHostError if it cannot join this plan."""
         inputs = [lookup(name) if name else None for name in node.inputs]
         require_rounding(tensors_in([x for name, x in zip(node.inputs, inputs, strict=True) if name in node.shared]))
-        with blaming(node):
+        with self._checks.blaming_indices(), blaming(node):
             key = "types", signature_of(inputs)
             if key not in node.memo:
                 has_schema = not isinstance(node, Part) and not schemas.local_function(node)
                 node.memo[key] = schemas.output_types(node, key[1]) if has_schema else {}
             try:
-                results = self._expand(node, inputs, lookup)
-                if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
-                    raise NeedsHostError(f"its lowering gives only {len(results)} outputs")
-                named = zip(node.outputs, results, strict=False)
-                outputs = {name: _typed(value, node.memo[key].get(name)) for name, value in named if name}
-                made = tensors_in(list(outputs.values()))
-                _check_sizes(made, inputs)
-                self._admit(node, made)
+                with self._checks.of_node(node.label) as first:
+                    results = self._expand(node, inputs, lookup)
+                    if len(results) < len(node.outputs) and any(node.outputs[len(results) :]):
+                        raise NeedsHostError(f"its lowering gives only {len(results)} outputs")
+                    named = zip(node.outputs, results, strict=False)
+                    outputs = {name: _typed(value, node.memo[key].get(name)) for name, value in named if name}
+                    made = tensors_in(list(outputs.values()))
+                    _check_sizes(made, inputs)
+                    self._admit(node, made + [check.values for check in self._checks.asked[first:]])
             except NeedsHostError:
                 if not self._can_fold(node, inputs):
                     raise
@@ -216,23 +221,31 @@ class Lowering:
 
     def _admit(self, node: Node, outputs: list[Tensor]) -> None:
         fresh = label_new(outputs, (node.label,))
-        refusals = {
-            x: reason for x in fresh if x.source.operands or x.depends != Depends.DATA if (reason := self._refusal(x))
-        }
-        for tensor, reason in refusals.items():
-            if tensor.depends == Depends.DATA:
-                raise RefusedError(reason)
-        for tensor in refusals:
-            if tensor.depends == Depends.NOTHING:
-                tensor.source = fold(tensor)
-            else:
-                self._refused_sizes.add(tensor)
+        for tensor in fresh:
+            if tensor.depends == Depends.SIZES:
+                if not self._refused_sizes.isdisjoint(tensor.source.operands) or self._refusal(tensor):
+                    self._refused_sizes.add(tensor)
+            elif tensor.depends == Depends.DATA and tensor.source.operands:
+                self._fold_refused_sizes(tensor.source.operands)
+                if reason := self._refusal(tensor):
+                    raise RefusedError(reason)
+        for tensor in [x for x in fresh if x.depends == Depends.NOTHING and self._refusal(x)]:
+            tensor.source = fold(tensor)
 
-    def finish(self, results: list[Any]) -> None:
+    def finish(self, results: list[Any]) -> list[RangeCheck]:
+        """End a plan with these results. Gives the checks that each of its runs must make."""
+        self._fold_refused_sizes(tensors_in(results) + [check.values for check in self._checks.asked])
+        return self._checks.for_each_run()
+
+    def _fold_refused_sizes(self, data: Sequence[Tensor]) -> None:
         """Fold the arithmetic on sizes that the device refuses, where it is data. As a shape it stays symbolic."""
-        for tensor in topological(tensors_in(results)) if self._refused_sizes else ():
-            if tensor in self._refused_sizes:
+        refused = self._refused_sizes
+        for tensor in post_order(data, lambda x: x.source.operands if x in refused else ()) if refused else ():
+            # The device may refuse a reader only now, for the values that its operand was folded to.
+            if tensor in refused and self._refusal(tensor):
                 tensor.become(constant(known_array(tensor)))
+                tensor.depends = Depends.NOTHING
+            refused.discard(tensor)
 
     def _refusal(self, tensor: Tensor) -> str | None:
         return None if isinstance(tensor.source, Constant) else self.device.refusal(tensor)

@@ -15,6 +15,7 @@ from glinfer.ir.graph import (
     topological,
 )
 from glinfer.ir.index import divide, fixed_value, flatten, linear, terms_of, unflatten, variable, variables, within
+from glinfer.ir.known import known_array
 from glinfer.ir.node import Expr, post_order, walk
 from glinfer.ir.sizes import (
     Guards,
@@ -36,7 +37,7 @@ from glinfer.ir.sizes import (
 __all__ = [
     "Constant", "Depends", "Expr", "Guards", "Input", "Map", "Primitive", "Reduce", "ReduceOp", "Shape", "Size", "Sym",
     "Tensor", "Values", "apply", "as_expr", "as_index", "cast", "ceil_div", "const", "divide", "fixed_value", "flatten",
-    "hint", "identity_of", "known_factor", "linear", "load", "loads", "lower_bound", "placeholder", "post_order",
-    "product", "same_shape", "same_size", "size_key", "strides_of", "substitute", "terms_of", "topological",
-    "transform", "unflatten", "upper_bound", "variable", "variables", "walk", "within",
+    "hint", "identity_of", "known_array", "known_factor", "linear", "load", "loads", "lower_bound", "placeholder",
+    "post_order", "product", "same_shape", "same_size", "size_key", "strides_of", "substitute", "terms_of",
+    "topological", "transform", "unflatten", "upper_bound", "variable", "variables", "walk", "within",
 ]  # fmt: skip

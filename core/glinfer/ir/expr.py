@@ -107,7 +107,7 @@ def apply(op: str, *operands: Any) -> Expr:
         return result
     bounds = _bounds(op, args) if args[0].dtype.kind in "iu" and op not in PREDICATES else None
     narrowable = args[0].dtype == INT64 and op in _NARROWABLE and all(_fits(arg, INT32) for arg in args)
-    if narrowable and (op in PREDICATES or (bounds is not None and _range_fits(bounds, INT32))):
+    if narrowable and (op in PREDICATES or (bounds is not None and _suits_an_index(op, bounds))):
         return cast(apply(op, *condition, *map(as_index, args)), dtype)
     fits = bounds is not None and _range_fits(bounds, dtype)
     return intern(op, dtype, (*condition, *args), bounds=lambda: bounds if fits else None)
@@ -172,6 +172,13 @@ def _number(x: Expr) -> Any:
 def _range_fits(bounds: tuple[Size, Size], dtype: DType) -> bool:
     least, greatest = dtypes.integer_range(dtype)
     return lower_bound(bounds[0]) >= least and upper_bound(bounds[1]) <= greatest
+
+
+def _suits_an_index(op: str, bounds: tuple[Size, Size]) -> bool:
+    """Whether a model's arithmetic may become an index's, which no device watches for results that it would round."""
+    if op in ("div", "rem"):  # they make nothing larger, and are slow in 64 bits
+        return _range_fits(bounds, INT32)
+    return max(-lower_bound(bounds[0]), upper_bound(bounds[1])) < ix.EXACT_EVERYWHERE
 
 
 def _fits(x: Expr, dtype: DType) -> bool:

@@ -129,15 +129,6 @@ class Map(Primitive):
 
 
 @dataclass(frozen=True, eq=False)
-class InRange(Map):
-    """A Map of safe positions. The run fails unless all of `indices` lie in `low..high`."""
-
-    indices: Tensor
-    low: Size
-    high: Size
-
-
-@dataclass(frozen=True, eq=False)
 class Reduce(Primitive):
     """Each element combines `body` over all of the `inner` indices, which run over `extents`."""
 

@@ -21,7 +21,8 @@ from glinfer.ir.sizes import (
 )
 
 Terms = list[tuple[Expr, Size]]
-_EXACT_EVERYWHERE = 1 << 24
+#: Integers below this are exact even where a shader holds them in floats.
+EXACT_EVERYWHERE = 1 << 24
 
 
 def linear(terms: Iterable[tuple[Expr, Size]], offset: Size = 0) -> Expr:
@@ -125,7 +126,7 @@ def recombine(index: Expr) -> Expr:
                 continue
             quotient = divide(term.args[0], term.value)[0]
             merged = linear([(index, 1), (term, -factor), (term.args[0], factor), (quotient, -factor * term.value)])
-            if merged.divisions < index.divisions and _reach(merged) <= max(2 * _reach(index), _EXACT_EVERYWHERE):
+            if merged.divisions < index.divisions and _reach(merged) <= max(2 * _reach(index), EXACT_EVERYWHERE):
                 index = merged
                 break
         else:

@@ -1,19 +1,24 @@
 """Ways to move data. Each is a Map, and folds into the loads of whatever reads it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from glinfer.dtypes import INT32, DType
 from glinfer.errors import InputError, ModelError
 from glinfer.ir import expr as ex
-from glinfer.ir.graph import Depends, InRange, Map, Tensor, broadcast_load, broadcast_shape, elementwise, map_
-from glinfer.ir.index import flatten, unflatten
+from glinfer.ir.graph import Depends, Map, Tensor, broadcast_load, broadcast_shape, elementwise, map_
+from glinfer.ir.index import flatten, unflatten, variables
 from glinfer.ir.known import known_array
-from glinfer.ir.node import Expr
-from glinfer.ir.sizes import Size, product, same_shape
+from glinfer.ir.node import Expr, walk
+from glinfer.ir.sizes import Size, hint, lower_bound, product, same_shape
 
 #: The most tensors that one Map joins, which is within every device's count of inputs.
 _JOIN_WIDTH = 4
+#: How many Maps deep, and up to how many operations, indices are written out to find their range.
+_PROOF_DEPTH, _PROOF_NODES = 6, 100
 
 
 def axis_of(axis: Size, ndim: int) -> int:
@@ -123,6 +128,39 @@ def load_or(x: Tensor, index: Sequence[Any], outside: Any) -> Expr:
     return ex.apply("where", inside, x[tuple(index)], outside)
 
 
+@dataclass(frozen=True, eq=False)
+class RangeCheck:
+    """All of `values` must lie in `low..high`. The label is that of the node which asks."""
+
+    label: str
+    values: Tensor
+    low: Size
+    high: Size
+
+
+# Checks are kept beside the graph, since the load that needs one may be simplified away.
+_checks: ContextVar[list[RangeCheck]] = ContextVar("checks")
+
+
+@contextlib.contextmanager
+def collecting_checks(checks: list[RangeCheck]) -> Iterator[None]:
+    """Have `positions` append its checks to a list."""
+    token = _checks.set(checks)
+    try:
+        yield
+    finally:
+        _checks.reset(token)
+
+
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """Drop the checks of what is lowered only to learn its shapes and types."""
+    checks = _checks.get([])
+    start = len(checks)
+    yield
+    del checks[start:]
+
+
 def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor:
     """Indices into an axis, as int32 positions. The run fails if one is out of range."""
     low, high = -extent if from_end else 0, extent - 1
@@ -137,19 +175,34 @@ def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor
         i = ex.as_index(index)
         return ex.apply("min", ex.apply("max", ex.apply("where", i < 0, i + extent, i), 0), high)
 
-    result = elementwise(wrap, indices, dtype=INT32)
     proven = indices.bounds and indices.bounds[0] >= low and indices.bounds[1] <= high  # a guard costs no read-back
-    if not proven and indices.depends and indices.size != 0:
-        assert isinstance(result.source, Map)
-        return Tensor(result.shape, INT32, InRange(result.source.axes, result.source.body, indices, low, high))
-    return result
+    if not proven and indices.depends and indices.size != 0 and not _is_within(indices, low, high):
+        _checks.get([]).append(RangeCheck("", indices, low, high))
+    return elementwise(wrap, indices, dtype=INT32)
 
 
-def check_range(least: int, greatest: int, low: Size, high: Size) -> None:
+def _is_within(indices: Tensor, low: Size, high: Size) -> bool:
+    """Whether the Maps behind some indices prove their range. A column of a Concat has only its own part's."""
+
+    def opened(node: Expr, index: tuple[Expr, ...]) -> Expr | None:
+        if node.op != "load" or node.dtype.kind == "f" or not isinstance(source := node.value.source, Map):
+            return None
+        return ex.substitute(source.body, source.axes, index)
+
+    element = indices[variables(indices.shape)]
+    for _ in range(_PROOF_DEPTH):
+        previous, element = element, ex.transform(element, opened)
+        if lower_bound(element.low - low) >= 0 and lower_bound(high - element.high) >= 0:
+            return True
+        if element is previous or len(walk(element)) > _PROOF_NODES:
+            break
+    return False
+
+
+def check_range(least: Size, greatest: Size, low: Size, high: Size) -> None:
     if least < low or greatest > high:
-        raise InputError(
-            f"the index {least if least < low else greatest} is out of range: it must lie in {low}..{high}"
-        )
+        index = least if least < low else greatest
+        raise InputError(f"the index {hint(index)} is out of range: it must lie in {hint(low)}..{hint(high)}")
 
 
 def stored(x: Tensor) -> Tensor:

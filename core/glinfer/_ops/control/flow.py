@@ -1,5 +1,6 @@
 """If, Loop, Scan and SequenceMap: the operators with subgraphs."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from glinfer.errors import InputError, ModelError
 from glinfer.ir import Depends, Sym
 from glinfer.ir.known import NeedsRunError, known_values
 from glinfer.tensor import Tensor
+from glinfer.tensor.views import unchecked
 
 OPERATORS = Table()
 
@@ -83,7 +85,8 @@ def _loop(
     if all(value.type.tensor_type.elem_type for value in scanned):
         return *state, *(wrap(_no_rows(value.type)) for value in scanned)
     # Only running the body tells the types that it does not declare.
-    row = body(counter(0), wrap(np.full(cond.shape, True)), *state)[1 + len(state) :]
+    with unchecked():
+        row = body(counter(0), wrap(np.full(cond.shape, True)), *state)[1 + len(state) :]
     return *state, *(_none_like(info, value, 0) for value in row)
 
 
@@ -159,7 +162,8 @@ def scan(
     rows = []
     for step in range(max(length, 1)):  # with no steps, one over zeros tells the shapes of the outputs
         slices = [pieces.take(info, x, axis, length - 1 - step if back else step) for x, axis, back in sources]
-        results = body(*map(pieces.as_data, state), *slices)
+        with contextlib.nullcontext() if length else unchecked():
+            results = body(*map(pieces.as_data, state), *slices)
         rows.append(results[len(state) :])
         state = results[: len(state)] if length else state
     columns, unset = zip(*rows, strict=True), [0] * len(rows[0])

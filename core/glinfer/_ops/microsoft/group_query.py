@@ -9,7 +9,7 @@ from glinfer._ops.microsoft.fused import labelled
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import InputError, ModelError, UnsupportedError
-from glinfer.ir import as_index
+from glinfer.ir import Input, as_index, same_size
 from glinfer.tensor import Expr, Size, Tensor
 
 OPERATORS = Table("com.microsoft")
@@ -79,6 +79,10 @@ def group_query_attention(
     if total < queries or (query_seqlens is None and total > cached + fresh):
         raise InputError(f"total_sequence_length is {total}, with {cached} cached tokens and {fresh} new ones")
     capacity = max(total, cached)
+    is_plain_prompt = causal and fresh != 0 and query_seqlens is None and same_size(total, queries)
+    if is_plain_prompt and not isinstance(seqlens_k.source, Input) and seqlens_k.depends:
+        # No length changes the result, so they are not worth computing only to be checked.
+        seqlens_k = T.full(seqlens_k.shape, total - 1, seqlens_k.dtype)
     last = T.reshape(T.positions(seqlens_k, total, from_end=False), [batch])
     if query_seqlens is None:
         # A prompt is padded on the right, so a sequence that is shorter than it has no past.

@@ -12,7 +12,7 @@ from glinfer.dtypes import Array, DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Input, Shape, Size, Tensor
 from glinfer_webgl_compat._compile.description import Alarm, Description, Draw, Format, Texture, Transfer
-from glinfer_webgl_compat._compile.es100 import Es100Shader
+from glinfer_webgl_compat._compile.es100 import Es100Shader, constant_refusal
 from glinfer_webgl_compat._compile.products import QuadProduct
 from glinfer_webgl_compat._compile.settings import Capabilities
 from glinfer_webgl_compat._compile.shader import Placed, Shader, vertex_source
@@ -38,6 +38,8 @@ class Assembly:
         self._families: list[Hashable] = []
         self._alarms: list[Alarm] = []
         for tensor in schedule.constants:
+            if capabilities.glsl == 1 and (reason := constant_refusal(tensor)):  # a pass or a kernel made it
+                raise UnsupportedError(f"{', '.join(tensor.origin) or 'a constant'}: {reason}")
             self._place_constant(policy.of_constant(tensor))
         self._inputs = [self._input(tensor) for tensor in schedule.inputs]
 

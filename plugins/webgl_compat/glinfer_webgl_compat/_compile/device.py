@@ -1,6 +1,7 @@
 """The part of a device that needs no context: what it refuses, and how it compiles a schedule."""
 
 from dataclasses import asdict, fields
+from itertools import chain
 from typing import Any
 
 from glinfer import dtypes, ir
@@ -9,7 +10,7 @@ from glinfer.dtypes import DType
 from glinfer.ir import Constant, Expr, Primitive, Tensor
 from glinfer_webgl_compat._compile import es100
 from glinfer_webgl_compat._compile.assembly import Assembly
-from glinfer_webgl_compat._compile.description import EXACT_IN_FLOAT, Description, Transfer
+from glinfer_webgl_compat._compile.description import Description, Transfer
 from glinfer_webgl_compat._compile.generic import emit_copy, merge_bands
 from glinfer_webgl_compat._compile.settings import Capabilities, Options
 from glinfer_webgl_compat._compile.storage import StoragePolicy
@@ -40,9 +41,9 @@ class FragmentDevice(Device):
                 return f"fragment shaders have no {'strings' if dtype == dtypes.STRING else dtype}"
         if self.capabilities.glsl != 1:
             return None
-        if any(map(_has_large_integers, source.operands)):
-            return f"GLSL ES 1.00 cannot hold integers beyond {EXACT_IN_FLOAT} exactly"
-        return next(filter(None, map(es100.refusal, nodes)), None)
+        # What is computed from constants alone may be folded later. Only its readers need to hold its values.
+        held = [x for x in source.operands if isinstance(x.source, Constant) or (tensor.depends and not x.depends)]
+        return next(filter(None, chain(map(es100.constant_refusal, held), map(es100.refusal, nodes))), None)
 
     def describe(self) -> dict[str, Any]:
         return asdict(self.capabilities)
@@ -67,10 +68,3 @@ class FragmentDevice(Device):
 
 def _is_held(dtype: DType) -> bool:
     return dtype in _FLOATS or dtype == dtypes.BOOL or dtypes.is_integer(dtype)
-
-
-def _has_large_integers(tensor: Tensor) -> bool:
-    if not isinstance(tensor.source, Constant) or tensor.dtype.kind not in "iu" or tensor.dtype.itemsize < 4:
-        return False
-    least, greatest = tensor.source.bounds or (0, int(tensor.source.read().max(initial=0)))
-    return max(-least, greatest) > EXACT_IN_FLOAT

@@ -152,6 +152,18 @@ def _may_overflow(node: Expr) -> bool:
     )
 
 
+def constant_refusal(tensor: Tensor) -> str | None:
+    """Why this dialect cannot hold a tensor that is known while planning, or None."""
+    if tensor.dtype.kind not in "iu" or tensor.dtype.itemsize < 4:
+        return None
+    if tensor.bounds and max(-ir.lower_bound(tensor.bounds[0]), ir.upper_bound(tensor.bounds[1])) <= EXACT_IN_FLOAT:
+        return None
+    values = tensor.source.read() if isinstance(tensor.source, ir.Constant) else ir.known_array(tensor)
+    if max(-int(values.min(initial=0)), int(values.max(initial=0))) <= EXACT_IN_FLOAT:
+        return None
+    return f"GLSL ES 1.00 cannot hold integers beyond {EXACT_IN_FLOAT} exactly"
+
+
 def refusal(node: Expr) -> str | None:
     """Why this dialect cannot compute one node exactly, or None."""
     if node.op == "bitcast":
