@@ -76,9 +76,9 @@ def _graph(table: Table, graph: GraphProto, hold: Hold | None) -> None:
 
 
 def _node(table: Table, node: NodeProto) -> None:
-    node.name, node.domain, node.op_type = (_text(table.string(field)) for field in (0, 2, 5))
-    if not node.op_type:
-        raise ValueError("a node in it has no operator")
+    node.name, node.domain, node.op_type = _text(table.string(0)), table.string(2).decode(), table.string(5).decode()
+    if not node.op_type or not (node.domain + node.op_type).isprintable():
+        raise ValueError("a node in it names no operator")
     node.input.extend(map(_text, table.strings(8)))
     node.output.extend(map(_text, table.strings(9)))
     for attribute in table.tables(10):

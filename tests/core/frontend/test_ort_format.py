@@ -40,6 +40,13 @@ CNN = make_model(
     {"x": ("float32", ["batch", 2, None, 6])},
     {"w": noise(3, 2, 3, 3), "m": noise(27, 5)},
 )
+LEVELS = {"x": np.arange(72, dtype=np.uint8).reshape(1, 2, 6, 6)}
+QUANTIZED = make_model(
+    "a = QLinearConv(x, s, z, w, s, z, s, z) b = MaxPool <kernel_shape = [2, 2]> (a) "
+    "y = QLinearConv(b, s, z, w, s, z, s, z)",
+    LEVELS,
+    {"w": np.uint8([1, 0, 1, 1]).reshape(2, 2, 1, 1), "s": np.float32(1), "z": np.uint8(0)},
+)
 STEPS = {"x": noise(2), "n": np.array(3)}
 BRANCH = "then_branch = t () => (u) { u = Add(s, w) }, else_branch = e () => (v) { v = Mul(s, x) }"
 NESTED = make_model(
@@ -60,6 +67,7 @@ def with_sparse_weight():
 #: A model, its feeds, and operators that the converter is to have put in it.
 CASES = {
     "cnn": (CNN, IMAGE, {"FusedConv", "FusedGemm", "FusedMatMul"}),
+    "quantized": (QUANTIZED, LEVELS, {"Transpose"}),
     "subgraphs": (NESTED, STEPS, set()),
     "sparse": (with_sparse_weight(), {"x": noise(2, 3)}, set()),
     "large weight": (make_model("y = Add(x, w)", {"x": noise(1)}, {"w": noise(20000)}), {"x": noise(1)}, set()),

@@ -31,6 +31,7 @@ VALUES = {
     "packed": levels(16, 1, 8), "expert": levels(1, 16, 8), "steps": steps_of(16, 1), "row": steps_of(1, 16),
     "absmax": steps_of(16), "flag": np.array(True), "text": np.array(["a b"], object), "gates": levels(1, 16, 4),
     "loops": levels(1, 1, 4), "token": noise(1, 1, 16), "s1": np.float32([0.1]), "z1": np.uint8([100]),
+    "qimage": levels(1, 16, 16, 16),
 }  # fmt: skip
 SCALED = "qx, s, z, s, z"
 #: For each operator, the attributes that it cannot do without, and its inputs.
@@ -61,6 +62,8 @@ EXAMPLES = {
     "MoE": ("", "m, router, x, , x"),
     "MultiHeadAttention": ("num_heads=2", "x, x, x"),
     "NhwcConv": ("", "image, nhwc"),
+    "NhwcFusedConv": ("", "image, filter"),
+    "NhwcMaxPool": ("kernel_shape=[2, 2]", "qimage"),
     "QAttention": ("num_heads=2", "qx, qqkv, b, s, s"),
     "QEmbedLayerNormalization": ("", "ids, , q, q, , qv, qv, , s, s, , s, s, z, z, , z, z"),
     "QGemm": ("", "q, s, z, q, s, z"),

@@ -7,6 +7,7 @@ from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops import quantization
 from glinfer._ops.activations import leaky_relu
+from glinfer._ops.microsoft.channels_last import with_channels_first
 from glinfer._ops.microsoft.quantized import squeezed
 from glinfer._ops.pooling import average_pool, global_average_pool, mean_of_whole_windows
 from glinfer._ops.products import plus, scaled, transposed_if
@@ -47,7 +48,7 @@ def quantized_gemm(
 
 
 def _channels_first(function: Callable[[Tensor], Tensor], x: Tensor, channels_last: int) -> Tensor:
-    return T.move_axis(function(T.move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
+    return with_channels_first(function, x) if channels_last else function(x)
 
 
 @OPERATORS.op("QLinearConv")
