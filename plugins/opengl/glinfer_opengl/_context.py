@@ -3,7 +3,7 @@
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import ModuleType
 
 from glinfer.backend import DeviceInfo
@@ -29,7 +29,7 @@ class Context:
     ) -> None:
         self.gl = gl = Functions(address_of, holds_gil=holds_gil)
         self.lost = False
-        self._destroy = destroy
+        self._address_of, self._destroy = address_of, destroy
         self.vendor, self.renderer, self._version_text = map(gl.string, (_VENDOR, _RENDERER, _VERSION))
         numbers = re.match(r"(OpenGL ES )?(\d+)\.(\d+)", self._version_text)
         if numbers is None:
@@ -53,10 +53,11 @@ class Context:
             GL_EXT_robustness="EXT",
         )
 
-    def provides(self, functions: Iterable[str], **suffixes: str) -> bool:
+    def provides(self, functions: Collection[str], **suffixes: str) -> bool:
         """Whether the context has one of some extensions. If so, the functions are loaded with that one's suffix."""
         for extension, suffix in suffixes.items():
-            if extension in self.extensions:
+            # Wine passes on the names of extensions whose functions it does not have.
+            if extension in self.extensions and all(self._address_of(f"gl{name}{suffix}") for name in functions):
                 self.gl.suffixes.update(dict.fromkeys(functions, suffix))
                 return True
         return False
