@@ -66,9 +66,16 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("backend", ["gl", "webgl2"], indirect=True)  # one of each kernel set
 @pytest.mark.parametrize("name", CASES)
 def test_positions_coordinates_and_angles_stay_wide(backend, name):
     check(backend, *CASES[name], tolerance=3e-3, precision="float16")
+
+
+@pytest.mark.parametrize("backend", ["webgl1"], indirect=True)
+@pytest.mark.parametrize("name", ["rotary angles", "phases that a layer shifts", "boxes"])
+def test_they_stay_wide_where_only_halves_can_be_rendered(backend, name):
+    check(backend, *CASES[name], tolerance=3e-3, precision="float16", limits={"float_targets": False})
 
 
 @pytest.mark.parametrize("ending", ["y = Softmax(c)", "y = ArgMax<axis=1>(c)", "y = Sin(c)"])

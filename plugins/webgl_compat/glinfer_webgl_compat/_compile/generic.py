@@ -61,7 +61,7 @@ def emit_reduce(step: Step, assembly: Assembly) -> None:
         return [step.result(index, total) for index, total in zip(indices, totals, strict=True)]
 
     storage = assembly.policy.of_result(step.output, exact=True)
-    _emit_elements(assembly, step, storage, compute, "Reduce", ir.product(source.extents) * len(step.inputs))
+    emit_elements(assembly, step, storage, compute, "Reduce", ir.product(source.extents) * len(step.inputs))
 
 
 def merge_bands(assembly: Assembly, tensors: Sequence[Tensor], step: Step | None) -> None:
@@ -99,10 +99,10 @@ def emit_body(
     def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
         return [ir.substitute(body, axes, index) for index in indices]
 
-    _emit_elements(assembly, step, storage, compute, name, sum(len(assembly.memory[x].textures) for x in inputs))
+    emit_elements(assembly, step, storage, compute, name, sum(len(assembly.memory[x].textures) for x in inputs))
 
 
-def _emit_elements(
+def emit_elements(
     assembly: Assembly, step: Step | None, storage: Storage, compute: Compute, name: str, cost: Size
 ) -> None:
     """The draws that fill a tensor, and if its integers may be inexact, those that raise the alarm."""

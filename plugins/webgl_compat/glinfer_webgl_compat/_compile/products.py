@@ -64,8 +64,6 @@ def suits(tensor: Tensor, device: FragmentDevice) -> bool:
         *batch, rows, depth = source.a.shape
         groups, x_rows, columns, window = ir.product(batch), rows, tensor.shape[-1], []
     taps, depth, width = ir.product(window), _whole_quads(depth), groups * _whole_quads(columns)
-    if taps * depth <= 4 and not device.capabilities.float_targets:
-        return False  # the kernel could write only halves, and so short a sum may be of coordinates or angles
     # A layout may leave up to half of a texture unused.
     room = min(2 * device.capabilities.max_texture_size**2, 1 << device.capabilities.index_bits)
     sizes = (rows * width, x_rows * groups * depth, taps * depth * width)

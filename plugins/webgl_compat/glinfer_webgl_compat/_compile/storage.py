@@ -164,7 +164,7 @@ class StoragePolicy:
 
     def of_product(self, tensor: Tensor, *, exact: bool) -> Storage:
         """Four consecutive floats of the last axis in each texel, as the tuned kernels write them."""
-        half = self.writes_halves and not (exact and self._can.float_targets)
+        half = self.writes_halves and not exact
         return self._place(tensor, "float16" if half else "float32", _QUADS)
 
     def of_single(self, tensor: Tensor) -> Storage:

@@ -13,7 +13,7 @@ from glinfer.backend import Step
 from glinfer.ir import Expr, Primitive, Size, Tensor
 from glinfer_webgl_compat._compile.assembly import Assembly
 from glinfer_webgl_compat._compile.bands import count_bands, fetches_per_fragment, slides
-from glinfer_webgl_compat._compile.generic import emit_epilogue, merge_bands
+from glinfer_webgl_compat._compile.generic import emit_elements, emit_epilogue, merge_bands
 from glinfer_webgl_compat._compile.products import QuadProduct
 from glinfer_webgl_compat._compile.shader import Shader
 from glinfer_webgl_compat._compile.storage import Storage
@@ -52,6 +52,9 @@ def _can_fuse(epilogue: Expr, assembly: Assembly) -> bool:
 
 
 def _emit(step: Step, assembly: Assembly, output: Tensor) -> None:
+    if output not in assembly.halves and not assembly.capabilities.float_targets:
+        _emit_singly(step, assembly, output)
+        return
     product: QuadProduct = step.primitive
     bands = count_bands(step, assembly)
     one_band = Tensor((ir.ceil_div(output.shape[0], bands), output.shape[1]), output.dtype, Primitive())
@@ -68,6 +71,22 @@ def _emit(step: Step, assembly: Assembly, output: Tensor) -> None:
     title = f"{'Depthwise product' if product.depthwise else 'Product'}: {bands} x 4 results for each fragment"
     targets = assembly.place_bands(output, storage, bands).textures
     assembly.draw(step, shader, title, targets, storage.height, fetches_per_fragment(product, bands))
+
+
+def _emit_singly(step: Step, assembly: Assembly, output: Tensor) -> None:
+    """An exact result, where only halves can be written four at a time: a fragment keeps one lane of its quad."""
+
+    def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
+        ((row, column),) = indices
+        (sums,) = _print_sums(shader, step, [row], column // 4)
+        value = ir.placeholder(f"{sums}.w", dtypes.FLOAT32)
+        for n, lane in enumerate("xyz"):
+            value = ir.apply("where", column % 4 == n, ir.placeholder(f"{sums}.{lane}", dtypes.FLOAT32), value)
+        return [step.result((row, column), value) if output is step.output else value]
+
+    merge_bands(assembly, step.inputs, step)
+    storage = assembly.policy.of_single(output)
+    emit_elements(assembly, step, storage, compute, "Product", fetches_per_fragment(step.primitive, 1))
 
 
 def _print_main(shader: Shader, step: Step, storage: Storage, bands: int, with_epilogue: bool) -> None:
