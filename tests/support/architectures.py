@@ -1,4 +1,4 @@
-"""The benchmark's four architectures at full size, in the forms that exporters write. Layers share their weights."""
+"""The benchmark's four architectures at full size, and a decoder, as exporters write them. Layers share weights."""
 
 import itertools
 
@@ -112,3 +112,44 @@ def vit_b16():
         x = net("Add", net.perceptron(net.norm(x, 768), 768), x)
     first = net("Gather<axis=1>", net.norm(x, 768), np.int64(0))
     return net.model(net("Gemm<transB=1>", first, net.weights(1000, 768), net.weights(1000)), IMAGE), IMAGE
+
+
+def decoder_4bit(width=2048, heads=32, kv_heads=8, inner=8192, vocabulary=32000, layers=1, dtype=np.float32):
+    """A Llama-shaped decoder as model hubs publish it, and a function that gives the feeds for some new tokens."""
+    net, head, random = Net(), width // heads, np.random.default_rng(0)
+
+    def floats(*shape):
+        return random.uniform(-0.01, 0.01, shape).astype(dtype)
+
+    def linear(x, before, after):
+        packed = random.integers(0, 256, (after, before // 32, 16), np.uint8)
+        operator = f"com.microsoft.MatMulNBits<K={before}, N={after}, bits=4, block_size=32>"
+        return net(operator, x, packed, floats(after * before // 32))
+
+    def add_and_norm(residual, x):
+        normed = net("com.microsoft.SkipSimplifiedLayerNormalization", residual, x, floats(width))
+        net.lines[-1] = net.lines[-1].replace(" = ", f", , , sum_{normed} = ", 1)
+        return normed, f"sum_{normed}"
+
+    last = net("Cast<to=6>", net("Sub", net("ReduceSum", "mask", [1]), [1]))
+    total = net("Cast<to=6>", net("Gather", net("Shape", "mask"), np.int64(1)))
+    positions = last, total, floats(8192, head // 2), floats(8192, head // 2)
+    residual = net("Gather", floats(1000, width), "ids")
+    x, caches = net("SimplifiedLayerNormalization", residual, floats(width)), []
+    for layer in range(layers):
+        caches += [f"keys{layer}", f"values{layer}"]
+        attention = f"com.microsoft.GroupQueryAttention<num_heads={heads}, kv_num_heads={kv_heads}, do_rotary=1>"
+        x = net(attention, *(linear(x, width, n * head) for n in (heads, kv_heads, kv_heads)), *caches[-2:], *positions)
+        net.lines[-1] = net.lines[-1].replace(" = ", f", y_keys{layer}, y_values{layer} = ", 1)
+        x, residual = add_and_norm(residual, linear(x, width, width))
+        gate = linear(x, width, inner)
+        x = net("Mul", net("Mul", gate, net("Sigmoid", gate)), linear(x, width, inner))
+        x, residual = add_and_norm(residual, linear(x, inner, width))
+
+    def feeds(new, past):
+        tokens = {"ids": np.ones((1, new), np.int64), "mask": np.ones((1, past + new), np.int64)}
+        return tokens | dict.fromkeys(caches, np.zeros((1, kv_heads, past, head), dtype))
+
+    inputs = {"ids": ("int64", ["batch", "new"]), "mask": ("int64", ["batch", "total"])}
+    inputs |= dict.fromkeys(caches, (dtype, ["batch", kv_heads, "past", head]))
+    return net.model(linear(x, width, vocabulary), inputs), feeds

@@ -16,7 +16,7 @@ from support.models import assert_close, make_model, noise, onnxruntime_run
 
 tilings = pytest.importorskip("glinfer_wgpu_gl._compile.kernels.tilings")
 
-ALL_TILINGS = tilings.SHAPES + tilings.SHALLOW_SHAPES
+ALL_TILINGS = tilings.SHAPES + tilings.SHALLOW_SHAPES + tilings.LEAN_SHAPES
 SMALL_GPU = {"cores": 3, "invocations": 256, "shared_bytes": 16384, "bindings": 8}
 on_both_sizes = pytest.mark.parametrize("limits", [LARGE_GPU, SMALL_GPU], ids=["large", "small"])
 
@@ -55,7 +55,10 @@ def test_every_tiling(compute_backend, number):
     tiling = dataclasses.replace(ALL_TILINGS[number], split_k=(1, 3)[number % 2])
     with mock.patch("glinfer_wgpu_gl._compile.kernels.products.choose_tiling", return_value=tiling):
         feeds, constants = {"a": noise(131, 203)}, {"b": noise(203, 133), "c": noise(133)}
-        compare(compute_backend, "gemm", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants)
+        limits = LARGE_GPU | (
+            {"registers": 64} if ALL_TILINGS[number] in tilings.LEAN_SHAPES else {}
+        )  # so no prefetching
+        compare(compute_backend, "gemm", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants, limits)
 
 
 @on_both_sizes

@@ -6,16 +6,12 @@ from contextlib import AbstractContextManager
 from glinfer import dtypes, ir
 from glinfer import tensor as T
 from glinfer.backend import Step
-from glinfer.ir import Expr, Size, Tensor
+from glinfer.ir import Expr, Tensor
+from glinfer_wgpu_gl._compile.kernels.attention_tilings import KEYS, TEAM, AttentionTiling, choose_tiling, pitch
 from glinfer_wgpu_gl._compile.kernels.workgroup import places_in_tile
 from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, lanes_of
 from glinfer_wgpu_gl._target import MAX_ITERATIONS, Target
 
-#: Eight threads share a query. Each scores four keys of a tile, and sums every eighth vector of the result.
-_TEAM = 8
-_KEYS = 4 * _TEAM
-#: Teams in a workgroup and queries for each, largest first.
-_SHAPES = ((16, 4), (16, 2), (16, 1), (8, 1), (4, 1))
 _LOWEST = "-3.4028234e38"
 
 
@@ -29,56 +25,35 @@ def fits(tensor: Tensor, target: Target) -> bool:
         return False
     if len(set(source.operands)) >= target.limits.bindings:  # the result takes one
         return False
-    return _shape_for(source, target) is not None and source.k.shape[-2] <= 4 * MAX_ITERATIONS
-
-
-def _pitch(width: Size) -> int:
-    """The vectors in a row of a shared tile. The number is odd, which avoids bank conflicts between rows."""
-    return (int(width) + 3) // 4 | 1
-
-
-def _shape_for(source: T.Attention, target: Target) -> tuple[int, int] | None:
-    """The teams in a workgroup and the queries for each, or None if no tile fits the target."""
-    depth, width = _pitch(source.q.shape[-1]), _pitch(source.v.shape[-1])
-    queries, heads = ir.hint(source.q.shape[-2]), ir.hint(ir.product(source.q.shape[:-2]))
-    fitting = [
-        (teams, each)
-        for teams, each in _SHAPES
-        if 16 * (teams * each * (depth + _TEAM + 1 + _TEAM // 4) + _KEYS * max(depth, width))
-        <= target.limits.shared_bytes
-    ]
-    for teams, each in fitting:
-        tiles = -(-queries // (teams * each))
-        if each == 1 or (heads * tiles >= 2 * target.limits.cores and tiles * teams * each <= 1.2 * queries):
-            return teams, each
-    return None
+    return choose_tiling(source, target.limits) is not None and source.k.shape[-2] <= 4 * MAX_ITERATIONS
 
 
 def build(step: Step, target: Target) -> Launch:
-    shape = _shape_for(step.primitive, target)
-    assert shape is not None
-    return _Writer(step, *shape).launch()
+    tiling = choose_tiling(step.primitive, target.limits)
+    assert tiling is not None
+    return _Writer(step, tiling).launch()
 
 
 class _Writer:
-    def __init__(self, step: Step, teams: int, each: int) -> None:
+    def __init__(self, step: Step, tiling: AttentionTiling) -> None:
+        teams, each, self.prefetches = tiling
         self.step, self.teams, self.own = step, teams, range(each)
         self.source: T.Attention = step.primitive
         *self.batch_shape, self.queries, width = step.output.shape
         self.keys, self.heads = self.source.k.shape[-2], ir.product(self.batch_shape)
         self.depth_quads, self.width_quads = (int(ir.ceil_div(n, 4)) for n in (self.source.q.shape[-1], width))
-        self.depth_pitch, self.width_pitch = _pitch(self.source.q.shape[-1]), _pitch(width)
-        self.parts = range(-(-self.width_quads // _TEAM))
-        self.threads, self.tile = teams * _TEAM, teams * each
+        self.depth_pitch, self.width_pitch = pitch(self.source.q.shape[-1]), pitch(width)
+        self.parts = range(-(-self.width_quads // TEAM))
+        self.threads, self.tile = teams * TEAM, teams * each
         self.shader = Shader(step, self.threads)
         self.batch = ir.unflatten(ir.variable("head", self.heads), self.batch_shape)
 
     def launch(self) -> Launch:
         shader, source = self.shader, self.source
         shader.shared("query_tile", "vec4", self.tile * self.depth_pitch)
-        shader.shared("passing", "vec4", _KEYS * max(self.depth_pitch, self.width_pitch))
-        shader.shared("weights", "vec4", self.tile * (_TEAM + 1))
-        shader.shared("exchange", "float", self.tile * _TEAM)
+        shader.shared("passing", "vec4", KEYS * max(self.depth_pitch, self.width_pitch))
+        shader.shared("weights", "vec4", self.tile * (TEAM + 1))
+        shader.shared("exchange", "float", self.tile * TEAM)
         for name, operand in (("query", source.q), ("key", source.k), ("value", source.v)):
             self._define_load(name, operand)
         self._define_score()
@@ -87,9 +62,9 @@ class _Writer:
             head, tile = ir.unflatten(ir.variable("group", self.heads * tiles), (self.heads, tiles))
             shader.line(f"int head = {shader.value(head)};")
             shader.line(f"int first_query = {shader.value(tile * self.tile)};")
-            shader.line(f"int team = thread >> 3u;\nint member = thread & {_TEAM - 1};")
+            shader.line(f"int team = thread >> 3u;\nint member = thread & {TEAM - 1};")
             self._fetch("query", "first_query", self.tile, self.depth_quads)
-            self._fetch("key", "0", _KEYS, self.depth_quads)
+            self._prefetch_keys("0", declare=True)
             self._place("query_tile", "query", self.tile, self.depth_quads, self.depth_pitch)
             for i in self.own:
                 shader.line(f"int row{i} = team + {i * self.teams};\nfloat peak{i} = {_LOWEST};\nfloat total{i} = 0.0;")
@@ -106,18 +81,18 @@ class _Writer:
 
     def _each_key_tile(self) -> AbstractContextManager[object]:
         keys = self.shader.size(self.keys)
-        return self.shader.block(f"for (int first_key = 0; first_key < {keys}; first_key += {_KEYS})")
+        return self.shader.block(f"for (int first_key = 0; first_key < {keys}; first_key += {KEYS})")
 
     def _total_first(self) -> None:
         """A first pass over the keys, for each row's maximum and sum: a weight can be cast only once it is final."""
         with self._each_key_tile():
             self._score_keys()
-            self._fetch_next_keys()
+            self._prefetch_keys()
             for i in self.own:
                 with self.shader.block(""):
                     self._update_total(i)
         self.shader.line("barrier();")
-        self._fetch("key", "0", _KEYS, self.depth_quads, declare=False)
+        self._prefetch_keys("0")
         self._exchange_totals()
         for i in self.own:
             self._add_totals(i)
@@ -152,22 +127,26 @@ class _Writer:
         for n, row, quad in self._shares(rows, quads):
             self.shader.line(f"{'vec4 ' * declare}{operand}{n} = load_{operand}(head, {first} + {row}, {quad});")
 
-    def _place(self, array: str, operand: str, rows: int, quads: int, pitch: int) -> None:
+    def _place(self, array: str, operand: str, rows: int, quads: int, row_pitch: int) -> None:
         for n, row, quad in self._shares(rows, quads):
-            self.shader.line(f"{array}[{row} * {pitch} + {quad}] = {operand}{n};")
+            self.shader.line(f"{array}[{row} * {row_pitch} + {quad}] = {operand}{n};")
 
     def _score_keys(self) -> None:
         shader = self.shader
-        self._place("passing", "key", _KEYS, self.depth_quads, self.depth_pitch)
-        shader.line("barrier();\n// The values are on their way while the keys are scored, and then the next keys.")
-        self._fetch("value", "first_key", _KEYS, self.width_quads)
+        if not self.prefetches:
+            self._fetch("key", "first_key", KEYS, self.depth_quads)
+        self._place("passing", "key", KEYS, self.depth_quads, self.depth_pitch)
+        shader.line("barrier();")
+        if self.prefetches:
+            shader.line("// The values are on their way while the keys are scored, and then the next keys.")
+            self._fetch("value", "first_key", KEYS, self.width_quads)
         for i in self.own:
             shader.line(f"vec4 scores{i} = vec4(0.0);")
         for quad in range(self.depth_quads):
             with shader.block(""):
                 for n in range(4):
                     shader.line(
-                        f"vec4 k{n} = passing[member * {self.depth_pitch} + {n * _TEAM * self.depth_pitch + quad}];"
+                        f"vec4 k{n} = passing[member * {self.depth_pitch} + {n * TEAM * self.depth_pitch + quad}];"
                     )
                 for i in self.own:
                     shader.line(f"vec4 q{i} = query_tile[row{i} * {self.depth_pitch} + {quad}];")
@@ -175,63 +154,66 @@ class _Writer:
                         shader.line(f"scores{i} += q{i}.{lane} * vec4({', '.join(f'k{n}.{lane}' for n in range(4))});")
         for i in self.own:
             scored = (
-                f"score_of(head, first_query + row{i}, first_key + member + {n * _TEAM}, scores{i}.{lane})"
+                f"score_of(head, first_query + row{i}, first_key + member + {n * TEAM}, scores{i}.{lane})"
                 for n, lane in enumerate(LANES)
             )
             shader.line(f"scores{i} = vec4({', '.join(scored)});")
             highest = f"max(max(scores{i}.x, scores{i}.y), max(scores{i}.z, scores{i}.w))"
-            shader.line(f"exchange[row{i} * {_TEAM} + member] = {highest};")
+            shader.line(f"exchange[row{i} * {TEAM} + member] = {highest};")
         shader.line("barrier();")
 
     def _weigh(self) -> None:
         shader = self.shader
-        for n, row, _ in self._shares(_KEYS, self.width_quads):
+        if not self.prefetches:
+            self._fetch("value", "first_key", KEYS, self.width_quads)
+        for n, row, _ in self._shares(KEYS, self.width_quads):
             shader.line(f"value{n} = first_key + {row} < {shader.size(self.keys)} ? value{n} : vec4(0.0);")
-        self._place("passing", "value", _KEYS, self.width_quads, self.width_pitch)
-        self._fetch_next_keys()
+        self._place("passing", "value", KEYS, self.width_quads, self.width_pitch)
+        self._prefetch_keys()
         for i in self.own:
             with shader.block(""):
                 if (dtype := self.source.weight_cast) is None:
                     self._update_total(i)
-                    shader.line(f"weights[row{i} * {_TEAM + 1} + member] = weight;")
+                    shader.line(f"weights[row{i} * {TEAM + 1} + member] = weight;")
                     for j in self.parts:
                         shader.line(f"sum{i}_{j} *= fading;")
                 else:
                     shader.line(f"vec4 weight = exp(scores{i} - vec4(peak{i})) / total{i};")
                     rounded = shader.quad([ir.cast(lane, dtype) for lane in lanes_of("weight", dtypes.FLOAT32)])
-                    shader.line(f"weights[row{i} * {_TEAM + 1} + member] = {rounded};")
+                    shader.line(f"weights[row{i} * {TEAM + 1} + member] = {rounded};")
         shader.line("barrier();")
 
-    def _fetch_next_keys(self) -> None:
-        self._fetch("key", f"first_key + {_KEYS}", _KEYS, self.depth_quads, declare=False)
+    def _prefetch_keys(self, first: str = f"first_key + {KEYS}", declare: bool = False) -> None:
+        if self.prefetches:
+            self._fetch("key", first, KEYS, self.depth_quads, declare)
 
     def _update_total(self, i: int) -> None:
         """Take a tile's scores into a row's running maximum and sum. It declares `weight` and `fading`."""
         shader = self.shader
         shader.line(f"float peak = peak{i};")
-        for member in range(_TEAM):
-            shader.line(f"peak = max(peak, exchange[row{i} * {_TEAM} + {member}]);")
+        for member in range(TEAM):
+            shader.line(f"peak = max(peak, exchange[row{i} * {TEAM} + {member}]);")
         shader.line(f"float fading = exp(peak{i} - peak);\nvec4 weight = exp(scores{i} - vec4(peak));")
         shader.line(f"peak{i} = peak;\ntotal{i} = total{i} * fading + weight.x + weight.y + weight.z + weight.w;")
 
     def _exchange_totals(self) -> None:
         for i in self.own:
-            self.shader.line(f"exchange[row{i} * {_TEAM} + member] = total{i};")
+            self.shader.line(f"exchange[row{i} * {TEAM} + member] = total{i};")
         self.shader.line("barrier();")
 
     def _add_totals(self, i: int) -> None:
-        self.shader.line(f"total{i} = {' + '.join(f'exchange[row{i} * {_TEAM} + {n}]' for n in range(_TEAM))};")
+        self.shader.line(f"total{i} = {' + '.join(f'exchange[row{i} * {TEAM} + {n}]' for n in range(TEAM))};")
 
     def _add_values(self) -> None:
         shader = self.shader
-        quads = [shader.let("int", f"min(member + {j * _TEAM}, {self.width_quads - 1})") for j in self.parts]
-        for member in range(_TEAM):
+        quads = [shader.let("int", f"min(member + {j * TEAM}, {self.width_quads - 1})") for j in self.parts]
+        for member in range(TEAM):
             with shader.block(""):
                 for i in self.own:
-                    shader.line(f"vec4 w{i} = weights[row{i} * {_TEAM + 1} + {member}];")
+                    shader.line(f"vec4 w{i} = weights[row{i} * {TEAM + 1} + {member}];")
                 for n, lane in enumerate(LANES):
                     for j in self.parts:
-                        shader.line(f"vec4 u{n}_{j} = passing[{(member + n * _TEAM) * self.width_pitch} + {quads[j]}];")
+                        shader.line(f"vec4 u{n}_{j} = passing[{(member + n * TEAM) * self.width_pitch} + {quads[j]}];")
                         for i in self.own:
                             shader.line(f"sum{i}_{j} += w{i}.{lane} * u{n}_{j};")
         shader.line("barrier();")
@@ -246,11 +228,11 @@ class _Writer:
                 self._add_totals(i)
             for j in self.parts:
                 inside = (
-                    f"first_query + row{i} < {shader.size(self.queries)} && member + {j * _TEAM} < {self.width_quads}"
+                    f"first_query + row{i} < {shader.size(self.queries)} && member + {j * TEAM} < {self.width_quads}"
                 )
                 with shader.block(f"if ({inside})"):
                     query = shader.index("query", f"first_query + row{i}", self.queries)
-                    quad = shader.index("quad", f"member + {j * _TEAM}", self.width_quads)
+                    quad = shader.index("quad", f"member + {j * TEAM}", self.width_quads)
                     mixed = f"sum{i}_{j}" if is_normalised else f"sum{i}_{j} / total{i}"
                     shader.line(f"vec4 mixed = total{i} > 0.0 ? {mixed} : {masked};")
                     shader.store_quad(self._indices(query, quad), lanes_of("mixed", dtypes.FLOAT32))
