@@ -14,11 +14,14 @@ GLES31 = {"invocations": 128, "shared_bytes": 16384, "bindings": 4}
 ATTEND = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) {} p = Softmax(b) y = MatMul(p, v)"
 HEADS = {"q": noise(1, 2, 70, 32), "k": noise(1, 2, 45, 32), "v": noise(1, 2, 45, 32, seed=1)}
 NIBBLES = np.random.default_rng(0).integers(0, 256, (40, 4, 16), np.uint8)
+PLACES = np.random.default_rng(0).integers(-3, 3, (19, 5))
 FOUR_BITS = "y = com.microsoft.MatMulNBits<K=128, N=40, bits=4, block_size=32>(x, w, scales, zeros, , bias)"
 QUANTIZED = {"w": NIBBLES, "scales": noise(160), "zeros": NIBBLES[:, :2, 0].ravel(), "bias": noise(40)}
 #: The kernel that must run, a model's body, its feeds and its constants.
 CASES = {
     "map": ("map", "y = Sum(a, b, c, d, e)", {name: noise(9, 8, seed=n) for n, name in enumerate("abcde")}, {}),
+    "a gather by three coordinates": ("map", "y = GatherND(x, i)", {"x": noise(3, 4, 5, 6), "i": PLACES[:, :3]}, {}),
+    "a gather by five": ("map", "y = GatherND(x, i)", {"x": noise(3, 4, 5, 6, 7), "i": PLACES}, {}),
     "reduce along rows": ("reduce", "y = ReduceSum(x, axes)", {"x": noise(3, 4096)}, {"axes": [1]}),
     "reduce down columns": ("reduce", "y = ReduceMax(x, axes)", {"x": noise(1031, 36)}, {"axes": [0]}),
     "gemv": ("reduce", "y = MatMul(x, w)", {"x": noise(1, 600)}, {"w": noise(600, 70)}),
