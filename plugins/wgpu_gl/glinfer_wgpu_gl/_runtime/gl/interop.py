@@ -164,7 +164,7 @@ class _BorrowedDriver(GlDriver):
         return "buffer" if isinstance(foreign, moderngl.Buffer) else "texture"
 
     def _pixels_for(self, texture: Any) -> Resource:
-        """Bind a texture, and give a buffer for it as RGBA floats."""
+        """Bind a texture, and allocate a buffer that can hold its pixels as RGBA floats."""
         self.gl.BindTexture(api.TEXTURE_2D, texture.glo)
         return self.allocate(16 * texture.width * texture.height)
 
@@ -223,12 +223,12 @@ def _picture_shape(texture: Any, dtype: DType, shape: Sequence[int | None]) -> t
     )
 
 
-#: Kept as long as their contexts, since what a dropped session held is freed in the next one's call.
+#: The drivers are kept as long as their contexts, since what a dropped session held is freed in the next one's call.
 _borrowed: dict[int, _BorrowedDriver] = {}
 
 
 def borrowed_driver(context: Any) -> GlDriver:
-    """The driver in a caller's context, which all the sessions there share."""
+    """The driver in a caller's moderngl context, which all the sessions in that context share."""
     if getattr(context, "version_code", 0) < 430 or _is_released(context):
         raise BackendError("context must be a live moderngl context of OpenGL 4.3 or later: create it with require=430")
     Worker.refuse_fork()

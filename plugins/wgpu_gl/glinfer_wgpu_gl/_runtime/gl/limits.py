@@ -34,6 +34,7 @@ def limits_of(context: Context, info: DeviceInfo) -> Limits:
         shared_bytes=limit(_MAX_SHARED_BYTES),
         bindings=min(*map(limit, _MAX_BINDINGS), 16),
         binding_bytes=limit(_MAX_BLOCK_BYTES),
+        # OpenGL has no query for it. These are the most that llvmpipe can bind in a shader, and the largest tensor.
         buffer_bytes=2**31 - 1 if info.kind == "software" else min(2**34, sys.maxsize),
         **typical,
     )

@@ -1,6 +1,7 @@
 """Finds wgpu's adapters, and opens a device on one."""
 
 import functools
+import logging
 import os
 import weakref
 from collections.abc import Mapping
@@ -17,6 +18,9 @@ _CURE = (
     "It needs Vulkan, Metal or Direct3D 12: install your GPU's driver, or Mesa "
     "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
 )
+_log = logging.getLogger("glinfer")
+#: The adapters that failed the last time that they were opened, which are not listed.
+_failed: set[int] = set()
 _borrowed: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionary()
 
 
@@ -51,31 +55,67 @@ def _adapters() -> list[Any]:
         worker.stop()
 
 
-def devices() -> list[DeviceInfo]:
+def _capable() -> list[DeviceInfo]:
+    """The adapters whose limits suffice. wgpu also lists OpenGL drivers that have no compute shaders."""
     adapters = _adapters()
-    from glinfer_wgpu_gl._runtime.wgpu.driver import describe
+    from glinfer_wgpu_gl._runtime.wgpu.driver import describe, limits_of
 
-    return [describe(adapter, index) for index, adapter in enumerate(adapters)]
+    found, reasons = [], []
+    for index, adapter in enumerate(adapters):
+        try:
+            limits_of(adapter, adapter.limits)
+            found.append(describe(adapter, index))
+        except BackendError as error:
+            reasons.append(str(error))
+    if not found:
+        raise BackendError(f"the backend wgpu cannot open: {'; '.join(reasons)}. {_CURE}")
+    return found
+
+
+def devices() -> list[DeviceInfo]:
+    if found := [info for info in _capable() if info.index not in _failed]:
+        return found
+    raise BackendError(f"the backend wgpu cannot open: none of its adapters would open. {_CURE}")
 
 
 def open_device(options: Mapping[str, Any]) -> Device:
+    Worker.refuse_fork()
     own = options.get("wgpu_device")
     driver = _own_driver(options.get("device")) if own is None else _borrowed_driver(own)
     return ComputeDevice(driver, options)
 
 
 def _own_driver(wanted: int | str | None) -> Driver:
-    index = choose_device(devices(), wanted).index
+    """The driver on the best adapter that opens, among those that `wanted` names."""
+    candidates, reasons = _capable(), []
+    info = choose_device(candidates, wanted)
+    while True:
+        try:
+            driver = shared_device("wgpu", info.index, _create)
+        except BackendError as error:
+            _failed.add(info.index)
+            candidates.remove(info)
+            reasons.append(str(error))
+            try:
+                info = choose_device(candidates, wanted)
+            except BackendError:
+                raise BackendError(f"the backend wgpu cannot open: {'; '.join(reasons)}") from error
+            _log.warning("%s. Trying %s (%s)", error, info.name, info.driver)
+        else:
+            _failed.discard(info.index)
+            return driver
+
+
+def _create(index: int, worker: Worker) -> Driver:
     from glinfer_wgpu_gl._runtime.wgpu.driver import WgpuDriver, request_device
 
-    return shared_device("wgpu", index, lambda n, worker: WgpuDriver(request_device(_adapters()[n]), n, worker))
+    return WgpuDriver(request_device(_adapters()[index]), index, worker)
 
 
 def _borrowed_driver(device: Any) -> Driver:
     """The driver on a caller's device, which all the sessions there share."""
     from glinfer_wgpu_gl._runtime.wgpu.driver import WgpuDriver
 
-    Worker.refuse_fork()
     driver = _borrowed.get(id(device))
     if driver is None or driver.lost:
         driver = _borrowed[id(device)] = WgpuDriver(device, CALLERS_INDEX, None)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ import wgpu
 from glinfer.backend import DeviceInfo, Worker
 from glinfer.dtypes import Array, DType
 from glinfer.errors import BackendError, InputError
+from glinfer_opengl import gpu_kind
 from glinfer_wgpu_gl._compile.storage import Format
 from glinfer_wgpu_gl._program import ShaderCode
 from glinfer_wgpu_gl._runtime.driver import (
@@ -24,6 +25,7 @@ from glinfer_wgpu_gl._runtime.driver import (
     Range,
     Resource,
     Transfer,
+    check_limits,
     check_shareable,
     shape_of_buffer,
 )  # fmt: skip
@@ -33,27 +35,47 @@ from glinfer_wgpu_gl._runtime.wgpu import native
 from glinfer_wgpu_gl._target import Limits
 
 _Result = TypeVar("_Result")
-_KINDS: dict[str, Literal["discrete", "integrated", "software"]] = {"DiscreteGPU": "discrete", "CPU": "software"}
+_KINDS: dict[str, Literal["discrete", "integrated", "software"]] = {
+    "DiscreteGPU": "discrete",
+    "IntegratedGPU": "integrated",
+    "CPU": "software",
+}
 _USAGE = wgpu.BufferUsage
 _UPLOAD, _DOWNLOAD = _USAGE.MAP_WRITE | _USAGE.COPY_SRC, _USAGE.MAP_READ | _USAGE.COPY_DST
 _TIMED_AT_ONCE = 1024
-#: Where nothing was recorded ahead, the device starts on so many while the next are recorded.
+#: Where nothing was recorded ahead, the device starts on this many dispatches while the next are recorded.
 _EAGER_DISPATCHES = 48
-#: Some APIs ration the commands that are recorded and not yet done.
+#: How many jobs may have commands recorded ahead. Some APIs limit the command buffers that are outstanding.
 _SERIES_KEPT = 16
 
 
 def describe(adapter: Any, index: int) -> DeviceInfo:
     info = adapter.info
-    kind = _KINDS.get(info["adapter_type"], "integrated")
+    # wgpu knows no type for a discrete GPU that it reaches through OpenGL.
+    kind = _KINDS.get(info["adapter_type"]) or gpu_kind(info["vendor"], info["device"])
     return DeviceInfo("wgpu", index, info["device"], kind, f"{info['backend_type']} {info['description']}")
+
+
+def limits_of(adapter: Any, stated: Mapping[str, int]) -> Limits:
+    """The `Limits` of an adapter, or of a device on it, from wgpu's. Raises a BackendError if they are too low."""
+    info = describe(adapter, 0)
+    limits = Limits(
+        invocations=min(stated["max-compute-invocations-per-workgroup"], stated["max-compute-workgroup-size-x"]),
+        shared_bytes=stated["max-compute-workgroup-storage-size"],
+        bindings=min(stated["max-storage-buffers-per-shader-stage"], 16),
+        binding_bytes=min(stated["max-storage-buffer-binding-size"], 2**31 - 1),
+        buffer_bytes=stated["max-buffer-size"],
+        groups=min(stated["max-compute-workgroups-per-dimension"], Limits.groups),
+        **typical_limits(adapter.info["vendor"], info),
+    )
+    return check_limits(f"{info.name} on {adapter.info['backend_type']}", limits)
 
 
 def request_device(adapter: Any) -> Any:
     try:
         return adapter.request_device_sync(required_features=sorted(adapter.features & {"timestamp-query"}))
     except (RuntimeError, wgpu.GPUError) as error:
-        raise BackendError(f"the backend wgpu cannot open {adapter.summary}: {error}. Choose another device") from error
+        raise BackendError(f"{adapter.summary} will not open: {error}") from error
 
 
 class WgpuDriver(Driver):
@@ -64,18 +86,10 @@ class WgpuDriver(Driver):
             raise InputError(f"wgpu_device must be a wgpu.GPUDevice, not a {type(device).__name__}")
         super().__init__(worker)
         self.device: Any = device
-        self.info, limits = describe(device.adapter, index), device.limits
-        self.limits = Limits(
-            invocations=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
-            shared_bytes=limits["max-compute-workgroup-storage-size"],
-            bindings=min(limits["max-storage-buffers-per-shader-stage"], 16),
-            binding_bytes=min(limits["max-storage-buffer-binding-size"], 2**31 - 1),
-            buffer_bytes=limits["max-buffer-size"],
-            **typical_limits(device.adapter.info["vendor"], self.info),
-        )
+        self.info, self.limits = describe(device.adapter, index), limits_of(device.adapter, device.limits)
         self._mapper = native.Mapper(device, spins=self.info.kind == "discrete")
         self._staging: dict[int, Resource] = {}  # between runs the upload buffer is mapped, and the download one is not
-        #: What the last job of each series moved, and the commands for the next.
+        #: For each series of jobs, the transfers of its last job, and the commands recorded ahead for its next.
         self._series: dict[object, tuple[object, list[Any]]] = {}
         self._shares_device = worker is None
         self._lock = threading.RLock()
@@ -94,7 +108,7 @@ class WgpuDriver(Driver):
         except (wgpu.GPUError, RuntimeError) as error:
             message = " ".join(str(error).split())
             self.lost |= "device is lost" in message.lower() or "devicelost" in message.lower()
-            self.check_alive()
+            self._probe()
             cause = "ran out of memory" if isinstance(error, wgpu.GPUOutOfMemoryError) else "failed"
             raise BackendError(f"{self.info.name} {cause} while {doing}: {message}") from error
 
@@ -123,7 +137,7 @@ class WgpuDriver(Driver):
             raise CompileError(shader.source, str(error)) from error
 
     def _probe(self) -> None:
-        """Raise if the device is lost. Its buffers are then destroyed, and wgpu aborts on a mapped one that is."""
+        """Raise if the device is lost. It precedes each call that would then abort the process."""
         self.lost |= not self._mapper.device_works()
         self.check_alive()
 
@@ -156,6 +170,7 @@ class WgpuDriver(Driver):
             raise
 
     def _submit(self, job: Job) -> None:
+        self._mapper.poll()
         self._probe()
         upload = self._stage_uploads(job.uploads) if job.uploads else None
         offsets = offsets_of(job.downloads)
@@ -164,7 +179,7 @@ class WgpuDriver(Driver):
         moved = staging, [[(t.buffer.serial, transfer_bytes(t)) for t in way] for way in (job.uploads, job.downloads)]
         before, ahead = self._series.pop(job.series, (None, []))
         for commands in ahead if ahead and moved == before else self._record(job, upload, download, _EAGER_DISPATCHES):
-            self.device.queue.submit([commands])
+            self._send(commands)
         fault_in(job.downloads)
         if job.series is not None:
             # Commands can be submitted only once, so those of a job that repeats are recorded while the device is busy.
@@ -178,10 +193,14 @@ class WgpuDriver(Driver):
                 unstage(transfer, mapped[offset:])
             self._mapper.unmap(download.handle)
 
+    def _send(self, commands: Any) -> None:
+        self._probe()
+        self.device.queue.submit([commands])
+
     def _record(
         self, job: Job, upload: Resource | None, download: Resource | None, most: int | None = None
     ) -> Iterator[Any]:
-        """The commands of each submission, which has at most `most` dispatches."""
+        """Record a job as a command buffer for each submission, with at most `most` dispatches in each."""
         encoder = self.device.create_command_encoder()
         if upload is not None:
             for transfer, offset in zip(job.uploads, offsets_of(job.uploads), strict=False):
@@ -249,7 +268,7 @@ class WgpuDriver(Driver):
                 }
                 native.encode(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
             encoder.resolve_query_set(queries, 0, stamps.size, resolved.handle, 0)
-            self.device.queue.submit([encoder.finish()])
+            self._send(encoder.finish())
         self.submit(Job(downloads=[Transfer(resolved, stamps, stamps.dtype)]))
         return [float(end - start) * native.tick_seconds(self.device) for start, end in stamps]
 

@@ -1,5 +1,6 @@
-"""The few calls for which wgpu-py's own wrappers are too slow, or have no option. They tie us to its version."""
+"""Calls into wgpu-native where wgpu-py's wrappers are too slow or lack an option. They need its exact minor version."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,24 @@ _native: Any = _api
 _lib, _checked, _ffi = _native.lib, _native.libf, _native.ffi
 #: A thread that sleeps on a discrete GPU wakes up to 0.3 ms late, which shows only in a short run.
 _SPIN_SECONDS = 0.005
+#: After the spin, each sleep between two polls is this share of the wait so far, up to the longest sleep.
+_SLEEP_SHARE, _LONGEST_SLEEP_SECONDS = 0.01, 0.001
+
+#: For each wait in progress, by its token, whether each of the requests that have ended succeeded.
+_outcomes: dict[int, list[bool]] = {}
+_tokens = itertools.count(1)
+
+
+def _callback(status_type: str, success: int) -> Any:
+    def record(status: int, message: Any, token: Any, unused: Any) -> None:
+        _outcomes.get(int(_ffi.cast("uintptr_t", token)), []).append(status == success)
+
+    return _ffi.callback(f"void({status_type}, WGPUStringView, void *, void *)", record)
+
+
+# These outlive any device, since a request that is left pending on a lost one may end much later.
+_ON_MAPPED = _callback("WGPUMapAsyncStatus", _lib.WGPUMapAsyncStatus_Success)
+_ON_DONE = _callback("WGPUQueueWorkDoneStatus", _lib.WGPUQueueWorkDoneStatus_Success)
 
 
 def trusted_module(device: Any, source: str) -> Any:
@@ -44,23 +63,25 @@ def encode(compute_pass: Any, dispatches: Sequence[Dispatch]) -> None:
 
 
 class Mapper:
-    """Maps buffers and waits on the calling thread, where wgpu-py would hand the wait to another."""
+    """Maps buffers and waits for the queue on the calling thread, where wgpu-py would hand the wait to another."""
 
     def __init__(self, device: Any, *, spins: bool) -> None:
-        self._device = device
+        self._device, self._instance = device, _native.get_wgpu_instance()
         self._spin_seconds = _SPIN_SECONDS if spins else 0
-        outcomes: list[int] = []  # wgpu keeps the callback alive, so that must not refer to the device
-        self._outcomes = outcomes
         self._empty_layout = _ffi.new("WGPUBindGroupLayoutDescriptor *")
-        self._callback = _ffi.callback(
-            "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", lambda status, *_: outcomes.append(status)
-        )
-        self._info = _native.new_struct(
-            "WGPUBufferMapCallbackInfo", mode=_lib.WGPUCallbackMode_AllowProcessEvents, callback=self._callback
-        )
+        mode = _lib.WGPUCallbackMode_AllowProcessEvents
+        self._mapped = _ffi.new("WGPUBufferMapCallbackInfo *", {"mode": mode, "callback": _ON_MAPPED})
+        self._done = _ffi.new("WGPUQueueWorkDoneCallbackInfo *", {"mode": mode, "callback": _ON_DONE})
+
+    def poll(self) -> None:
+        """Have wgpu ask the driver what has finished, which is also how it learns of a loss.
+
+        wgpuDevicePoll could block until then, but it aborts the process if the driver reports a loss. This does not.
+        """
+        _lib.wgpuInstanceProcessEvents(self._instance)
 
     def device_works(self) -> bool:
-        """Make the cheapest object that a lost device refuses."""
+        """False if wgpu knows the device to be lost. It has no query for that, so this makes its cheapest object."""
         try:
             layout = _checked.wgpuDeviceCreateBindGroupLayout(self._device._internal, self._empty_layout)
         except wgpu.GPUError:
@@ -70,18 +91,25 @@ class Mapper:
 
     def wait(self, readable: Any, read_bytes: int, writable: Any) -> bool:
         """Wait for all that was submitted, and map the staging buffers that are given. False if the device is gone."""
-        self._outcomes.clear()
         requests = [(readable, _lib.WGPUMapMode_Read, read_bytes)] if readable else []
         requests += [(writable, _lib.WGPUMapMode_Write, writable.size)] if writable else []
-        for buffer, mode, nbytes in requests:
-            _checked.wgpuBufferMapAsync(buffer._internal, mode, 0, nbytes, self._info)
-        deadline = time.perf_counter() + self._spin_seconds
-        while time.perf_counter() < deadline and not _checked.wgpuDevicePoll(self._device._internal, False, _ffi.NULL):
-            pass
-        _checked.wgpuDevicePoll(self._device._internal, True, _ffi.NULL)
-        while len(self._outcomes) < len(requests):
-            _checked.wgpuDevicePoll(self._device._internal, True, _ffi.NULL)
-        return all(status == _lib.WGPUMapAsyncStatus_Success for status in self._outcomes)
+        token, start = next(_tokens), time.perf_counter()
+        self._mapped.userdata1 = self._done.userdata1 = _ffi.cast("void *", token)
+        outcomes = _outcomes[token] = []
+        try:
+            for buffer, mode, nbytes in requests:
+                _checked.wgpuBufferMapAsync(buffer._internal, mode, 0, nbytes, self._mapped[0])
+            _checked.wgpuQueueOnSubmittedWorkDone(self._device.queue._internal, self._done[0])
+            self.poll()
+            while len(outcomes) <= len(requests):
+                if (waited := time.perf_counter() - start) > self._spin_seconds:
+                    if not self.device_works():
+                        return False
+                    time.sleep(min(waited * _SLEEP_SHARE, _LONGEST_SLEEP_SECONDS))
+                self.poll()
+        finally:
+            del _outcomes[token]
+        return all(outcomes) and self.device_works()
 
     @staticmethod
     def view(buffer: Any, nbytes: int) -> Array:
