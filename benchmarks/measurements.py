@@ -68,12 +68,12 @@ def _resources(run) -> dict:
     for tensor, (first, last) in schedule.lifetimes().items():
         alive[first + 1 : last + 2] += tensor.size * tensor.dtype.itemsize
     weights = {x.source.key: x.size * x.source.dtype.itemsize for x in schedule.constants}
-    heavy = zip(schedule.steps, plan.executable.launches, strict=True)
+    dispatches = plan.stage.plan.program.dispatches
     return {
         "device": f"{run.session.device.name}, {run.session.device.driver}",
         "peak_bytes": context.device.memory()[1],
         "needed_bytes": sum(weights.values()) + alive.max(),
-        "flops": sum(launch.flops for step, launch in heavy if step.kernel.name != "map"),
+        "flops": sum(d.flops for d in dispatches if schedule.steps[d.step].kernel.name != "map"),
         "dispatches": len(schedule.steps),
     }
 

@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import time
 from typing import TYPE_CHECKING, Any
 
 from glinfer.errors import GlinferError
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["DeviceTensor", "GlinferError", "InferenceSession", "hookimpl", "layout", "op", "tensor"]
 
-_IMPORTED_AT = time.time()
 _HOMES = {"InferenceSession": "_session", "DeviceTensor": "backend", "op": "contracts", "hookimpl": "hooks"}
 _MODULES = ("diagnostics", "layout", "onnx_backend", "ort", "tensor", "testing")
 

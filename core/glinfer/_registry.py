@@ -17,8 +17,9 @@ from glinfer import _extras, hooks
 from glinfer.contracts import Kind, Operator
 
 if TYPE_CHECKING:
-    from glinfer import layout
-    from glinfer.backend import Backend, Kernel
+    from glinfer.backend import Backend, Device, Kernel
+    from glinfer.layout.kinds import Kind as LayoutKind
+    from glinfer.layout.strategies import Strategy
 
 _log = logging.getLogger("glinfer")
 _BUILT_IN = {"operators": "glinfer._ops", "numpy": "glinfer._numpy_backend", "passes": "glinfer._passes"}
@@ -27,7 +28,7 @@ HOOKS = {
     "glinfer_ops": ["glinfer.contracts:Operator"],
     "glinfer_backends": ["glinfer.backend:Backend"],
     "glinfer_kernels": ["glinfer.backend:Kernel"],
-    "glinfer_layouts": ["glinfer.layout:Kind", "glinfer.layout:Strategy"],
+    "glinfer_layouts": ["glinfer.layout.kinds:Kind", "glinfer.layout.strategies:Strategy"],
     "glinfer_passes": ["glinfer.hooks:Pass"],
     "glinfer_commands": ["glinfer.hooks:Command"],
 }
@@ -196,7 +197,7 @@ class Registry:
         return self._by_name("glinfer_commands", "command")
 
     @functools.cached_property
-    def layouts(self) -> list[layout.Kind | layout.Strategy]:
+    def layouts(self) -> list[LayoutKind | Strategy]:
         return [one for _, one in self._gather("glinfer_layouts")]
 
     @functools.cached_property
@@ -208,9 +209,9 @@ class Registry:
     def _kernels(self) -> list[Kernel]:
         return sorted((kernel for _, kernel in self._gather("glinfer_kernels")), key=lambda kernel: -kernel.priority)
 
-    def kernels(self, backend: str) -> list[Kernel]:
-        """The kernels of a backend, highest priority first."""
-        return [kernel for kernel in self._kernels if backend in kernel.backends]
+    def kernels(self, device: Device) -> list[Kernel]:
+        """The kernels of a device, highest priority first."""
+        return list(filter(device.takes, self._kernels))
 
 
 @functools.cache

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from glinfer.backend import Backend, Kernel
     from glinfer.contracts import Operator
     from glinfer.ir import Tensor
-    from glinfer.layout import Kind, Strategy
+    from glinfer.layout.kinds import Kind
+    from glinfer.layout.strategies import Strategy
 
 hookimpl = pluggy.HookimplMarker("glinfer")
 _hookspec = pluggy.HookspecMarker("glinfer")

@@ -1,5 +1,7 @@
 """Runs a model on a fragment backend, checks it against onnxruntime, and shows what it was compiled to."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import glinfer
@@ -20,10 +22,22 @@ WEIGHTS = {"w1": noise(8, 3, 3, 3), "b1": noise(8), "w2": noise(8, 1, 3, 3), "w3
 IMAGE = {"x": noise(2, 3, 21, 23)}
 
 
+class Compiled:
+    """A stage's Program, in which each draw also has its shader's `source`, and its `step` is the schedule's own."""
+
+    def __init__(self, loaded):
+        program, steps = loaded.stage.plan.program, dict(enumerate(loaded.executable.steps))
+        self.textures = program.textures
+        self.draws = [
+            SimpleNamespace(**vars(draw) | {"source": program.shaders[draw.shader], "step": steps.get(draw.step)})
+            for draw in program.draws
+        ]
+
+
 def watched(session):
-    """A list that gets the description of each plan that the session runs."""
+    """A list that gets the Program of each plan that the session runs."""
     plans = []
-    session._context.watcher = lambda plan, *_: plan.executable and plans.append(plan.executable._plan)
+    session._context.watcher = lambda loaded, *_: loaded.executable and plans.append(Compiled(loaded))
     return plans
 
 

@@ -1,4 +1,4 @@
-"""Runs a graph as a series of plans. A plan ends where a shape depends on data, or a node needs the host."""
+"""Runs a graph as a series of stages. A stage ends where a shape depends on data, or a node needs the host."""
 
 from __future__ import annotations
 
@@ -11,20 +11,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from glinfer._executor.archive import Archive
 from glinfer._executor.host import on_host, run_on_host
-from glinfer._executor.plan import Plan
+from glinfer._executor.loaded import LoadedStage
+from glinfer._executor.plan_cache import PlanCache
+from glinfer._executor.planner import Planner
+from glinfer._executor.stage import Obstacle
 from glinfer._executor.stages import Stages
 from glinfer._frontend.graph import Graph, Node
-from glinfer._frontend.schemas import local_function
-from glinfer._plan.lowering import Part, RefusedError, bind_node, blaming, body_of, call_body, part_of, planning_value
-from glinfer._registry import Registry
-from glinfer.backend import Device
+from glinfer._plan.lowering import bind_node, blaming, body_of, call_body, part_of, planning_value
 from glinfer.backend.worker import stop_if_interrupted
-from glinfer.contracts import Operator
 from glinfer.dtypes import FLOAT32, compute_type
 from glinfer.errors import UnsupportedError
-from glinfer.ir.known import NeedsRunError
 from glinfer.tensor import stored
 
 _log = logging.getLogger("glinfer")
@@ -33,35 +30,28 @@ _HEAVY_BYTES = 1 << 16
 
 
 @dataclass(eq=False)
-class Context:
+class Context(Planner):
     """What all the graphs of one session share."""
 
-    registry: Registry
-    device: Device
-    options: Mapping[str, Any]
-    host_fallback: bool
     #: The nodes that have run on the host, and why.
     host_nodes: dict[str, str] = field(default_factory=dict)
-    plans_made: int = 0
-    #: If set, it is told of each plan before it runs, with its symbols and the run's values.
-    watcher: Callable[[Plan, tuple[int, ...], Mapping[str, Any]], None] | None = None
+    #: If set, it is told of each planned stage before it runs, with its symbols and the run's values.
+    watcher: Callable[[LoadedStage, tuple[int, ...], Mapping[str, Any]], None] | None = None
     _runners: dict[Hashable, Runner] = field(default_factory=dict)
 
     def runner(self, graph: Graph) -> Runner:
         """The runner of a subgraph or a function body."""
         if graph not in self._runners:
-            self._runners[graph] = Runner(graph, self)
+            self._runners[graph] = self.new_runner(graph)
         return self._runners[graph]
+
+    def new_runner(self, graph: Graph) -> Runner:
+        return Runner(graph, self)
 
     @functools.cached_property
     def on_numpy(self) -> Context:
         """Where the nodes that the device refuses are run, by their own lowering."""
         return Context(self.registry, self.registry.backends["numpy"].open({}), self.options, host_fallback=True)
-
-    def control(self, node: Node) -> Operator | None:
-        if isinstance(node, Part) or local_function(node):
-            return None
-        return self.registry.operator(node.domain, node.op_type, node.opset, "control")
 
     def compute_on_host(self, node: Node, inputs: list[Any], *, lowered: bool = True) -> list[Any]:
         if not lowered or self.device.info.kind == "host":
@@ -87,6 +77,8 @@ class Context:
 
 @dataclass
 class _Nested:
+    """A subgraph as a control operator calls it, with the values that it captures from the graph around it."""
+
     runner: Runner
     outer: dict[str, Any]
     compute: Callable[..., Any]
@@ -110,31 +102,41 @@ class _Nested:
 class Runner:
     """A value in a run is an array, a DeviceTensor, a Constant, a list of values, a dict, or None."""
 
-    def __init__(self, graph: Graph, context: Context, archive: Archive | None = None) -> None:
+    def __init__(self, graph: Graph, context: Context, cache: PlanCache | None = None) -> None:
         self.graph, self._context = graph, context
-        self._stages = Stages(graph, context, archive)
+        self._stages = Stages(graph, context, cache)
 
     def run(self, feeds: Mapping[str, Any], to_host: frozenset[str] = _NOTHING) -> list[Any]:
         """The graph's outputs. Those in `to_host` are read back with their plan, which is the cheapest time."""
         values = {**self.graph.constants, **feeds}
         position = 0
         while position < len(self.graph.nodes):
-            stage, symbols = self._stages.at(position, values)
-            if stage.plan is None:
-                self._run_alone(self.graph.nodes[position], values, stage.draft.obstacle)
+            loaded, symbols = self._stage_at(position, values)
+            stage = loaded.stage
+            if stage.obstacle is None:
+                self._run_planned(loaded, symbols, values, to_host)
             else:
-                if self._context.watcher is not None:
-                    self._context.watcher(stage.plan, symbols, values)
-                stage.plan.run(values, symbols, to_host)
-            for name in stage.draft.dead:
+                self._run_alone(self.graph.nodes[position], values, stage.obstacle)
+            for name in stage.dead:
                 del values[name]
-            position = stage.draft.end
+            position = stage.end
         return [values[name] for name in self.graph.outputs]
 
     def close(self) -> None:
         self._stages.close()
 
-    def _run_alone(self, node: Node, values: dict[str, Any], obstacle: Exception | None) -> None:
+    def _stage_at(self, position: int, values: dict[str, Any]) -> tuple[LoadedStage, tuple[int, ...]]:
+        return self._stages.at(position, values)
+
+    def _run_planned(
+        self, loaded: LoadedStage, symbols: tuple[int, ...], values: dict[str, Any], to_host: frozenset[str]
+    ) -> None:
+        if self._context.watcher is not None:
+            self._context.watcher(loaded, symbols, values)
+        loaded.run(values, symbols, to_host)
+
+    def _run_alone(self, node: Node, values: dict[str, Any], obstacle: Obstacle) -> None:
+        """Run a node that has no plan: by its control contract, as its function's body, or on the host."""
         context = self._context
         inputs = [values[name] if name else None for name in node.inputs]
         # Not closures, which would refer to each other and keep the run's values until the next collection.
@@ -142,11 +144,11 @@ class Runner:
         with blaming(node):
             if control := context.control(node):
                 results = control._invoke(inputs, *bind_node(node, nested, compute, context.options), _host_value)
-            elif isinstance(obstacle, NeedsRunError) and (body := body_of(node, inputs)) is not None:
+            elif obstacle.kind == "needs run" and (body := body_of(node, inputs)) is not None:
                 results = call_body(node, body, inputs, nested(body))
             else:
-                self._report(node, " ".join(str(obstacle).split()) or "its shapes depend on its data")
-                results = context.compute_on_host(node, inputs, lowered=isinstance(obstacle, RefusedError))
+                self._report(node, obstacle)
+                results = context.compute_on_host(node, inputs, lowered=obstacle.kind == "refused")
             values.update({name: results[position] for position, name in enumerate(node.outputs) if name})
 
     def _nested(self, node: Node, values: dict[str, Any], graph: Graph) -> _Nested:
@@ -157,7 +159,8 @@ class Runner:
     ) -> Any:
         return self._nested(node, values, part_of(node, function, len(operands), settings))(*operands)[0]
 
-    def _report(self, node: Node, reason: str) -> None:
+    def _report(self, node: Node, obstacle: Obstacle) -> None:
+        reason = obstacle.reason
         if not self._context.host_fallback:
             raise UnsupportedError(f"it would run on the host, and host_fallback is False: {reason}")
         if node.label not in self._context.host_nodes:

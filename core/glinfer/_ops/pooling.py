@@ -1,6 +1,5 @@
 """Pooling over a sliding window, or over all of the spatial axes."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +12,9 @@ from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError
 from glinfer.ir import ReduceOp, as_index, flatten, hint, identity_of, same_shape, unflatten
 from glinfer.tensor import Expr, Tensor
+from glinfer.tensor.planning import warn
 
 OPERATORS = Table()
-
-_log = logging.getLogger("glinfer")
 
 
 def _pool(op: ReduceOp, x: Tensor, window: Window) -> Tensor:
@@ -97,7 +95,7 @@ def average_pool_of_whole_windows(x: Tensor, *, count_include_pad: int = 0, **ge
         return average_pool(x, **geometry)
     window = Window.over(x.shape[2:], **geometry)
     if any(hint(s.source(s.places - 1, s.taps - 1) - s.length - s.after) >= 0 for s in window):
-        _log.warning(
+        warn(
             "AveragePool with ceil_mode and count_include_pad divides by its whole window from opset 22, as ONNX's "
             "tests require. For the edges that onnxruntime and PyTorch give, export to an older opset."
         )

@@ -10,8 +10,8 @@ import numpy as np
 
 from glinfer import dtypes
 from glinfer.ir import Constant, Expr, Map, Tensor, post_order, topological, walk
-from glinfer.ir.graph import Recipe
 from glinfer.ir.interpret import Interpreter
+from glinfer.ir.recipes import Recipe
 
 _ALWAYS_FOLDED_BYTES = 4096
 
@@ -22,11 +22,13 @@ def fold(root: Tensor) -> Constant:
     for tensor in topological([root]):
         types[tensor] = _storage_type(tensor, types)
     # The recipe must not hold the root, which will hold it.
-    return _Folded(Tensor(root.shape, root.dtype, root.source), types[root]).constant()
+    return Folded(Tensor(root.shape, root.dtype, root.source), types[root]).constant()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Folded(Recipe):
+class Folded(Recipe):
+    """The value of a tensor that depends on constants alone."""
+
     definition: Tensor
     dtype: dtypes.DType
 

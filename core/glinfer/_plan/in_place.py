@@ -9,7 +9,7 @@ import numpy as np
 from glinfer import ir
 from glinfer import tensor as T
 from glinfer.backend import Device, Schedule, Step
-from glinfer.backend.schedule import Inlay
+from glinfer.backend.schedule import BufferAlias
 from glinfer.ir import Map, Tensor
 
 #: Parts start and end on whole vectors.
@@ -22,24 +22,26 @@ def join_in_place(schedule: Schedule, device: Device) -> Schedule:
         return schedule
     joiner = _Joiner(schedule)
     dropped = {step for step, parts in joins.items() if joiner.join(step, parts)}
-    return replace(schedule, steps=tuple(step for step in schedule.steps if step not in dropped), _inlays=joiner.inlays)
+    return replace(
+        schedule, steps=tuple(step for step in schedule.steps if step not in dropped), aliases=joiner.aliases
+    )
 
 
-def _parts_of(step: Step, device: Device) -> dict[Tensor, Inlay] | None:
-    """Where each input lies in the output, if the step only lays them side by side on a device that takes inlays."""
+def _parts_of(step: Step, device: Device) -> dict[Tensor, BufferAlias] | None:
+    """Where each input lies in the output, if the step only lays them side by side on a device that allows aliases."""
     source = step.primitive
     if not isinstance(source, Map) or step.epilogue is not None or source.body.op != "where":
         return None
-    if not device._takes_inlays(step.output):
+    if not device.can_alias(step.output):
         return None
     return next(filter(None, (_parts_along(source, step.output, axis) for axis in range(step.output.ndim))), None)
 
 
-def _parts_along(source: Map, whole: Tensor, axis: int) -> dict[Tensor, Inlay] | None:
+def _parts_along(source: Map, whole: Tensor, axis: int) -> dict[Tensor, BufferAlias] | None:
     length, inner = whole.shape[axis], ir.product(whole.shape[axis + 1 :])
     if not (isinstance(length, int) and isinstance(inner, int)):
         return None
-    parts: dict[Tensor, Inlay] = {}
+    parts: dict[Tensor, BufferAlias] = {}
     start, slice_size = 0, whole.size // length
     while start < length:
         first = ir.substitute(source.body, [source.axes[axis]], [ir.as_index(start)])
@@ -57,14 +59,14 @@ def _parts_along(source: Map, whole: Tensor, axis: int) -> dict[Tensor, Inlay] |
             or ir.flatten(load.args, part.shape) is not ir.flatten(axes, shape)
         ):
             return None
-        parts[part] = Inlay(whole, count * inner, length * inner, start * inner)
+        parts[part] = BufferAlias(whole, count * inner, length * inner, start * inner)
         start += count
     return parts if len(parts) > 1 else None
 
 
 class _Joiner:
     def __init__(self, schedule: Schedule) -> None:
-        self.inlays: dict[Tensor, Inlay] = {}
+        self.aliases: dict[Tensor, BufferAlias] = {}
         self._writers = {step.output: step for step in schedule.steps}
         self._outputs = {output.tensor for output in schedule.outputs}
         self._members: dict[Tensor, list[Tensor]] = {}  # of each whole, with the members of its parts
@@ -74,25 +76,25 @@ class _Joiner:
             self._alive[span[0] + 1 : span[1] + 2] += _nbytes(tensor)
         self._peak = self._alive.max()
 
-    def join(self, step: Step, parts: dict[Tensor, Inlay]) -> bool:
+    def join(self, step: Step, parts: dict[Tensor, BufferAlias]) -> bool:
         """Whether the parts could be moved into the step's output."""
         whole, moved = step.output, dict(parts)
         for part, place in parts.items():
-            if part not in self._writers or part in self.inlays or part in self._outputs:
+            if part not in self._writers or part in self.aliases or part in self._outputs:
                 return False
             for member in self._members.get(part, ()):
-                if (inner := self.inlays[member]).pitch != place.run:
+                if (inner := self.aliases[member]).pitch != place.run:
                     return False
                 moved[member] = replace(place, run=inner.run, offset=place.offset + inner.offset)
         # WebGPU forbids reading and writing one buffer in a dispatch.
         written = [x for x in moved if x not in self._members]
         if any(x in moved for part in written for x in self._writers[part].inputs) or not self._fits(whole, parts):
             return False
-        self.inlays |= moved
+        self.aliases |= moved
         self._members[whole] = list(moved)
         return True
 
-    def _fits(self, whole: Tensor, parts: dict[Tensor, Inlay]) -> bool:
+    def _fits(self, whole: Tensor, parts: dict[Tensor, BufferAlias]) -> bool:
         """The whole then lives as long as any part does. Take that only if the peak of memory does not rise."""
         alive, spans = self._alive.copy(), {x: self._spans[x] for x in (whole, *parts)}
         for tensor, (first, last) in spans.items():

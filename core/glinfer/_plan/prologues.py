@@ -21,7 +21,7 @@ def absorb_maps(schedule: Schedule, device: Device) -> Schedule:
     steps: dict[Tensor, Step] = {}
     for step in schedule.steps:
         steps[step.output] = step
-        for operand in filter(step.primitive._rereads_little, step.operands):
+        for operand in filter(step.primitive.fuses_prologue, step.operands):
             stored, *others = [load.value for load in ir.loads(step.operands[operand].body)] or [None]
             if others or readers[stored] != 1 or stored not in steps:
                 continue

@@ -22,6 +22,6 @@ def make_schedule(outputs: Sequence[Tensor], guards: Guards, registry: Registry,
     for graph_pass in registry.passes:
         graph_pass.run(copies)
     round_marked(copies)
-    kernels = select_kernels(copies, registry.kernels(device.info.backend), device)
+    kernels = select_kernels(copies, registry.kernels(device), device)
     schedule = build_schedule(kernels, fuse(list(kernels), copies, device), copies, guards)
     return join_in_place(absorb_maps(schedule, device), device)

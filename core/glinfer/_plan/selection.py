@@ -54,7 +54,8 @@ def _with_fewer_inputs(tensor: Tensor, device: Device) -> Tensor | None:
         axes, shape = axes + source.inner, shape + source.extents
 
     def stored_first(part: Expr) -> Expr:
-        return stored(map_(shape, lambda *index: substitute(part, axes, index)))[axes]
+        element = stored(map_(shape, lambda *index: substitute(part, axes, index)))[axes]
+        return ir.as_index(element) if part.op == "index" else element
 
     def replacing(old: Expr, new: Expr) -> Tensor:
         body = transform(source.body, lambda node, _: new if node is old else None)

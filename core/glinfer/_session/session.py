@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from glinfer._executor.archive import Archive
+from glinfer._executor.plan_cache import PlanCache
 from glinfer._executor.runner import Context, Runner
 from glinfer._frontend.files import ModelSource
 from glinfer._frontend.graph import Graph
@@ -78,7 +78,7 @@ class InferenceSession:
         self._finalizer = weakref.finalize(self, _release, self._context)
         self._options, self._proto = options, model.proto
         settings = options.host_fallback, options.precision, options.max_loop_iterations
-        self._archive: Archive | None = Archive(model, graph, registry, device, settings)
+        self._plan_cache: PlanCache | None = PlanCache(model, graph, registry, device, settings)
         self._loaded: tuple[Model, Graph] | None = model, graph
         self._outputs = dict.fromkeys(graph.outputs)
         self._all_outputs = graph.outputs
@@ -219,7 +219,7 @@ class InferenceSession:
     ) -> list[Any]:
         key = names, overridden
         runner = self._runners.pop(key, None)
-        runner = runner or Runner(self._graph.select(names, overridden), self._context, self._archive)
+        runner = runner or Runner(self._graph.select(names, overridden), self._context, self._plan_cache)
         self._runners[key] = runner
         if len(self._runners) > _RUNNERS_KEPT:
             self._runners.pop(next(iter(self._runners))).close()
@@ -235,7 +235,7 @@ class InferenceSession:
         with self._lock:
             if self._loaded is None:
                 return
-            self._loaded = self._archive = None
+            self._loaded = self._plan_cache = None
             try:
                 with contextlib.suppress(BackendError):  # a device that is lost, or the parent's, has nothing to free
                     self._context.device.call(self._free)

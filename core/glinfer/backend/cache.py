@@ -53,6 +53,7 @@ class DiskCache:
         # Not `tempfile`, which on Windows retries for ever in a folder that it may not write to.
         staged = self.folder / uuid.uuid4().hex
         try:
+            staged.touch(0o600)  # a plan holds small weights
             staged.write_bytes(data)
             _patiently(lambda: staged.replace(path))
         finally:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from glinfer.errors import BackendError, InputError
 
 if TYPE_CHECKING:
-    from glinfer.backend.schedule import Schedule, Step
+    from glinfer.backend.schedule import Kernel, Schedule, Step
     from glinfer.dtypes import Array, DType
     from glinfer.ir import Tensor
 
@@ -93,18 +93,14 @@ class Executable(ABC):
         """Free what only this executable holds."""
 
 
-class _Files(Protocol):
-    def read(self, key: str) -> bytes | None: ...
-
-    def write(self, entries: dict[str, bytes]) -> bool: ...
-
-
 class Device(ABC):
     """One session's use of a device. All its methods, and its executables', are called inside `call`."""
 
     info: DeviceInfo
     #: How many inputs one step may take. Fusion stays within it.
     max_step_inputs: int
+    #: The families of targets that it belongs to, such as "compute". A kernel may name one in the place of a backend.
+    families: tuple[str, ...] = ()
 
     def inputs_taken(self, tensor: Tensor) -> int:
         """How many of a step's inputs a tensor in memory takes up: more than one if it is split."""
@@ -144,16 +140,13 @@ class Device(ABC):
         """The bytes of device memory that the session holds now, and the most that it has held."""
         return 0, 0
 
-    def _takes_inlays(self, whole: Tensor) -> bool:
-        """For glinfer's own devices: whether steps can write and read parts of a tensor in its memory."""
+    def can_alias(self, whole: Tensor) -> bool:
+        """Whether a schedule may place other tensors inside this one's memory. See `Schedule.aliases`."""
         return False
 
-    def _plans_on_disk(self) -> _Files | None:
-        """For glinfer's own devices: where to keep plans, apart from those made under any other setting.
-
-        A schedule that is read back has of its steps only the names and the tensors. Its `_memo` must hold the rest.
-        """
-        return None
+    def takes(self, kernel: Kernel) -> bool:
+        """Whether a kernel is registered for this device's backend, or for one of its families."""
+        return any(name in kernel.backends for name in (self.info.backend, *self.families))
 
     def close(self) -> None:  # noqa: B027
         """Free all that the session holds. Unlike the rest, any thread may call it, a collector's too."""

@@ -24,7 +24,7 @@ def half_precision_tensors(schedule: Schedule) -> set[Tensor]:
     that feed a layer. Left out is whatever reaches a periodic or stepwise function, an index or another integer
     without passing through a layer.
     """
-    home = schedule._home_of
+    home = schedule.home_of
     layers = set(filter(_is_layer, schedule.steps))
     activations: set[Tensor] = set()
     weights: set[Tensor] = set()

@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from glinfer.dtypes import DType
 from glinfer.ir import Constant, Expr, Guards, Map, Primitive, Reduce, Shape, Tensor, as_index, loads, substitute
-
-if TYPE_CHECKING:
-    from glinfer.backend.device import Device
 
 
 @dataclass(frozen=True)
 class Kernel:
     """How some backends compute a primitive. The kernel of the highest priority that applies is taken.
 
+    `backends` names backends, or families of them: "compute" and "fragment" are those of glinfer's own plugins.
     It has `rewrite` or `build`. `rewrite` returns the same tensor in other primitives, which is how a kernel
     asks for a layout, packs weights or splits work. `build` returns what the device launches for a step.
     """
@@ -58,7 +56,8 @@ class Step:
             return value
         return substitute(self.epilogue.body, (*self.epilogue.axes, self.value), (*map(as_index, index), value))
 
-    def build(self, device: Device) -> Any:
+    def build(self, device: Any) -> Any:
+        """What the step's kernel builds for a `Device`."""
         assert self.kernel.build is not None
         return self.kernel.build(self, device)
 
@@ -79,7 +78,7 @@ class Output:
 
 
 @dataclass(frozen=True, eq=False)
-class Inlay:
+class BufferAlias:
     """Where a tensor lies within another: its element `i` is at `i // run * pitch + offset + i % run`."""
 
     whole: Tensor
@@ -96,28 +95,24 @@ class Schedule:
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
     guards: Guards
-    #: Tensors that have no memory of their own. No step writes a whole, but only its parts.
-    _inlays: Mapping[Tensor, Inlay] = field(default_factory=dict, kw_only=True)
+    #: Tensors that lie in another's memory, on a device that `can_alias`. No step writes a whole, but only its parts.
+    aliases: Mapping[Tensor, BufferAlias] = field(default_factory=dict, kw_only=True)
 
-    def _home_of(self, tensor: Tensor) -> Tensor:
-        return self._inlays[tensor].whole if tensor in self._inlays else tensor
+    def home_of(self, tensor: Tensor) -> Tensor:
+        """The tensor in whose memory a tensor lies: itself, unless it is an alias."""
+        return self.aliases[tensor].whole if tensor in self.aliases else tensor
 
     @functools.cached_property
     def constants(self) -> tuple[Tensor, ...]:
         read = [*(x for step in self.steps for x in step.inputs), *(output.tensor for output in self.outputs)]
         return tuple({x: None for x in read if isinstance(x.source, Constant)})
 
-    @functools.cached_property
-    def _memo(self) -> dict[str, Any]:
-        """What a device has worked out from the steps. It goes to disk with the plan."""
-        return {}
-
     def lifetimes(self) -> dict[Tensor, tuple[int, int]]:
         """The first and the last step at which each input or step output holds its data."""
         spans = dict.fromkeys(self.inputs, (-1, -1))
         for position, step in enumerate(self.steps):
-            spans.setdefault(self._home_of(step.output), (position, position))
-            used = map(self._home_of, (*step.inputs, step.output))
+            spans.setdefault(self.home_of(step.output), (position, position))
+            used = map(self.home_of, (*step.inputs, step.output))
             spans.update({x: (spans[x][0], position) for x in used if x in spans})
         spans.update({o.tensor: (spans[o.tensor][0], len(self.steps)) for o in self.outputs if o.tensor in spans})
         return spans

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from glinfer._executor.plan import Plan
+from glinfer._executor.loaded import LoadedStage
 from glinfer._frontend.files import ModelSource
 from glinfer._frontend.graph import Graph, Node
 from glinfer.backend import DeviceInfo
@@ -55,11 +55,11 @@ class Inspection:
 
 def inspect(model: ModelSource, inputs: Inputs = None, *, shapes: Shapes = None, **options: Any) -> Inspection:
     """Run a model once and report how it ran. One that cannot run here raises the session's error."""
-    plans: dict[Plan, list[Launch]] = {}
+    plans: dict[LoadedStage, list[Launch]] = {}
 
-    def watch(plan: Plan, symbols: tuple[int, ...], values: Mapping[str, Any]) -> None:
-        if plan not in plans:
-            plans[plan] = list(_launches(plan, symbols))
+    def watch(stage: LoadedStage, symbols: tuple[int, ...], values: Mapping[str, Any]) -> None:
+        if stage not in plans:
+            plans[stage] = list(_launches(stage, symbols))
 
     with open_trial(model, inputs, shapes, with_shaders(options)) as trial:
         session = trial.session
@@ -71,14 +71,14 @@ def inspect(model: ModelSource, inputs: Inputs = None, *, shapes: Shapes = None,
         return Inspection(device.info, trial.shapes, nodes, launches, len(plans), *device.call(device.memory))
 
 
-def _launches(plan: Plan, symbols: tuple[int, ...]) -> Iterator[Launch]:
-    if plan.schedule is None or plan.executable is None:
+def _launches(stage: LoadedStage, symbols: tuple[int, ...]) -> Iterator[Launch]:
+    if stage.schedule is None or stage.executable is None:
         return
     shaders: dict[object, list[Shader]] = {}
-    for step, extension, text in plan.executable.sources():
+    for step, extension, text in stage.executable.sources():
         shaders.setdefault(step, []).append(Shader(extension.lstrip("."), text))
-    for step in plan.schedule.steps:
-        shape = plan.schedule.guards.evaluator(step.output.shape)(*symbols)
+    for step in stage.schedule.steps:
+        shape = stage.schedule.guards.evaluator(step.output.shape)(*symbols)
         yield Launch(step.kernel.name, step.origin, shape, tuple(shaders.get(step, ())))
 
 

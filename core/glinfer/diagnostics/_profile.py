@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from glinfer._executor.plan import Plan
+from glinfer._executor.loaded import LoadedStage
 from glinfer._frontend.files import ModelSource
 from glinfer.backend import DeviceInfo, Step
 from glinfer.diagnostics._trial import Inputs, Shapes, Trial, open_trial, with_shaders
@@ -74,11 +74,11 @@ def profile(
 def profile_of(trial: Trial, runs: int) -> Profile:
     tallies: list[dict[Step, _Tally]] = []
 
-    def watch(plan: Plan, symbols: tuple[int, ...], values: Mapping[str, Any]) -> None:
-        if plan.schedule is None or plan.executable is None:
+    def watch(stage: LoadedStage, symbols: tuple[int, ...], values: Mapping[str, Any]) -> None:
+        if stage.schedule is None or stage.executable is None:
             return
-        for step, seconds in plan.executable.profile(symbols, plan.inputs(values)):
-            evaluate = plan.schedule.guards.evaluator
+        for step, seconds in stage.executable.profile(symbols, stage.inputs(values)):
+            evaluate = stage.schedule.guards.evaluator
             (flops,) = evaluate([_flops(step)])(*symbols)
             moved = sum(min(evaluate(bounds)(*symbols)) for bounds in _bytes(step))
             tally = tallies[-1].setdefault(step, _Tally())

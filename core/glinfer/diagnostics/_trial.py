@@ -53,7 +53,7 @@ def with_shaders(options: Mapping[str, Any]) -> dict[str, Any]:
 @contextlib.contextmanager
 def open_trial(model: ModelSource, inputs: Inputs, shapes: Shapes, options: Mapping[str, Any]) -> Iterator[Trial]:
     with InferenceSession(model, **options) as session:
-        session._archive = None  # a plan from disk has no formulas to report on
+        session._plan_cache = None  # a cached plan has no schedule to report on
         feeds, guess = complete_inputs(session, inputs or {}, shapes or {})
         try:
             yield Trial(session, feeds)

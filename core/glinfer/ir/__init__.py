@@ -23,6 +23,7 @@ from glinfer.ir.sizes import (
     Size,
     Sym,
     ceil_div,
+    formulas,
     hint,
     known_factor,
     lower_bound,
@@ -37,7 +38,8 @@ from glinfer.ir.sizes import (
 __all__ = [
     "Constant", "Depends", "Expr", "Guards", "Input", "Map", "Primitive", "Reduce", "ReduceOp", "Shape", "Size", "Sym",
     "Tensor", "Values", "apply", "as_expr", "as_index", "cast", "ceil_div", "const", "divide", "fixed_value", "flatten",
-    "hint", "identity_of", "known_array", "known_factor", "linear", "load", "loads", "lower_bound", "placeholder",
-    "post_order", "product", "same_shape", "same_size", "size_key", "strides_of", "substitute", "terms_of",
-    "topological", "transform", "unflatten", "upper_bound", "variable", "variables", "walk", "within",
+    "formulas", "hint", "identity_of", "known_array", "known_factor", "linear", "load", "loads", "lower_bound",
+    "placeholder", "post_order", "product", "same_shape", "same_size", "size_key", "strides_of", "substitute",
+    "terms_of", "topological", "transform", "unflatten", "upper_bound", "variable", "variables", "walk",
+    "within",
 ]  # fmt: skip

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, Protocol, TypeAlias
@@ -72,8 +71,8 @@ class Primitive:
         """For a kernel set's own primitive: the arithmetic for each element of its result, as a profile shows it."""
         return 0
 
-    def _rereads_little(self, operand: Tensor) -> bool:
-        """Whether repeating some arithmetic at each read of an operand costs less than a launch to store it."""
+    def fuses_prologue(self, operand: Tensor) -> bool:
+        """Whether cheap arithmetic on an operand should be repeated in the kernel's loads, and not stored first."""
         return False
 
 
@@ -108,17 +107,6 @@ class Constant(Primitive):
         return int(array.min()), int(array.max())
 
 
-class Recipe(ABC):
-    """A dataclass that is a constant's `read`. A plan on disk holds it in the place of the data."""
-
-    @abstractmethod
-    def __call__(self) -> Array: ...
-
-    @abstractmethod
-    def constant(self) -> Constant:
-        """The constant that it reads, keyed by those that it is made of."""
-
-
 @dataclass(frozen=True, eq=False)
 class Map(Primitive):
     """Each element is `body`, at the element's `axes`."""
@@ -144,7 +132,8 @@ class Tensor(Arithmetic):
     """A value in a plan. Operators broadcast as in NumPy, and `x[i, j]` is one element, an `Expr`."""
 
     __slots__ = (
-        "_literals", "_must_round", "bounds", "depends", "dtype", "known", "origin", "pinned", "shape", "size", "source"
+        "_must_round", "bounds", "depends", "dtype", "known", "literal_reads", "origin", "pinned", "shape", "size",
+        "source",
     )  # fmt: skip
 
     def __init__(self, shape: Iterable[Size], dtype: DType, source: Primitive) -> None:
@@ -155,7 +144,7 @@ class Tensor(Arithmetic):
         self.origin: tuple[str, ...] = ()  # the nodes that it came from
         self.pinned = False  # whether it must lie in memory, row-major
         self.known: Array | None = None  # its planning-time values, once they were asked for
-        self._literals = 0  # how many times an element's value was taken in the place of a load
+        self.literal_reads = 0  # how many times an element's value was taken in the place of a load
         self._must_round = False  # whether it is a half float that may not stay as wide as it was computed
         self.bounds: tuple[Size, Size] | None = None
         if isinstance(source, Map):
@@ -186,7 +175,7 @@ class Tensor(Arithmetic):
         if isinstance(self.source, Constant) and self.source.dtype.itemsize * self.size <= _SMALL_BYTES:
             position = [0 if n == 1 else fixed_value(i) for i, n in zip(indices, self.shape, strict=True)]
             if all(isinstance(i, int) and 0 <= i < n for i, n in zip(position, self.source.shape, strict=True)):
-                self._literals += 1
+                self.literal_reads += 1
                 return ex.as_expr(self.source.read()[tuple(position)], self.dtype)
         return ex.load(self, indices)
 

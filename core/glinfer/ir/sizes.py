@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from glinfer.program import Formula, evaluator
+
 
 @dataclass(frozen=True, eq=False)
 class _Atom:
-    """A symbol, or a quotient that does not simplify. `text` is Python source."""
+    """A symbol, or a quotient that does not simplify."""
 
     text: str
+    formula: Formula
     hint: int
     low: int
     high: int
 
 
 _Terms: TypeAlias = dict[tuple[_Atom, ...], int]
-_ARITHMETIC = re.compile(r"(?:[-+*/<>=!(), s0-9]++|and|True|False)*+")
 
 
 class Guards:
@@ -28,29 +29,34 @@ class Guards:
 
     def __init__(self) -> None:
         self.symbols: list[Sym] = []
-        self._conditions: dict[str, None] = {}
+        self._conditions: dict[Formula, None] = {}
         self._quotients: dict[str, _Atom] = {}
 
     def symbol(self, value: int, low: int, high: int) -> Sym:
         """A new symbol that is `value` now, and lies in `low..high` whenever the plan serves."""
-        name = f"s{len(self.symbols)}"
-        self._conditions[f"{low} <= {name} <= {high}"] = None
-        self.symbols.append(Sym({(_Atom(name, value, low, high),): 1}, self))
-        return self.symbols[-1]
+        number = len(self.symbols)
+        symbol = Sym({(_Atom(f"s{number}", ("symbol", number), value, low, high),): 1}, self)
+        self.symbols.append(symbol)
+        self._record("<=", low, symbol)
+        self._record("<=", symbol, high)
+        return symbol
+
+    @property
+    def conditions(self) -> tuple[Formula, ...]:
+        """The guards so far, as plain data."""
+        return tuple(self._conditions)
 
     def evaluator(self, sizes: Iterable[Size]) -> Callable[..., tuple[int, ...]]:
         """A fast function from the symbols' values to those of `sizes`."""
-        return self._function("(" + "".join(f"{size}," for size in sizes) + ")")
+        return evaluator(formulas(sizes))
 
     def checker(self) -> Callable[..., bool]:
         """A function from the symbols' values to whether every guard so far holds."""
-        return self._function(" and ".join(self._conditions) or "True")
+        outcomes = evaluator(self._conditions)
+        return lambda *symbols: all(outcomes(*symbols))
 
-    def _function(self, source: str) -> Callable[..., Any]:
-        if not _ARITHMETIC.fullmatch(source):  # it may come from a plan on disk
-            raise ValueError(f"{source!r} is not arithmetic on sizes")
-        function: Callable[..., Any] = eval(f"lambda {','.join(f's{n}' for n in range(len(self.symbols)))}: {source}")
-        return function
+    def _record(self, comparison: str, left: Size, right: Size) -> None:
+        self._conditions[comparison, *formulas([left, right])] = None
 
 
 class Sym:
@@ -137,14 +143,14 @@ class Sym:
         if not isinstance(difference, Sym):
             return bool(difference == 0)
         if difference.low <= 0 <= difference.high:
-            self._guards._conditions[f"{difference} {'!=' if difference.hint else '=='} 0"] = None
+            self._guards._record("!=" if difference.hint else "==", difference, 0)
         return difference.hint == 0
 
     def __bool__(self) -> bool:
         return self != 0
 
     def __index__(self) -> int:
-        self._guards._conditions[f"{self} == {self.hint}"] = None
+        self._guards._record("==", self, self.hint)
         return self.hint
 
     def __float__(self) -> float:
@@ -188,6 +194,21 @@ def lower_bound(size: Size) -> int:
 def size_key(size: Size) -> Hashable:
     """What identifies a size in a set or a dict, with no guard."""
     return size.key if isinstance(size, Sym) else size
+
+
+def formulas(sizes: Iterable[Size]) -> tuple[Formula, ...]:
+    """Sizes as plain data, for a Program."""
+    return tuple([_formula(size._terms) if isinstance(size, Sym) else size for size in sizes])
+
+
+def _formula(terms: _Terms) -> Formula:
+    def joined(operator: str, operands: list[Formula]) -> Formula:
+        return operands[0] if len(operands) == 1 else (operator, *operands)
+
+    ordered = sorted(terms.items(), key=lambda term: [atom.text for atom in term[0]])
+    return joined(
+        "+", [joined("*", [*[n][: n != 1 or not atoms], *(x.formula for x in atoms)]) for atoms, n in ordered]
+    )
 
 
 def same_size(a: Size, b: Size) -> bool:
@@ -288,11 +309,13 @@ def _floor_divide(a: Size, b: Size, guards: Guards) -> Size:
     if min(quotients) == max(quotients):
         return whole + quotients[0]
     text = f"({rest} // ({b}))"
-    atom = guards._quotients.setdefault(text, _Atom(text, hint(rest) // hint(b), min(quotients), max(quotients)))
-    return whole + Sym({(atom,): 1}, guards)
+    if text not in guards._quotients:
+        formula = "//", *formulas([rest, b])
+        guards._quotients[text] = _Atom(text, formula, hint(rest) // hint(b), min(quotients), max(quotients))
+    return whole + Sym({(guards._quotients[text],): 1}, guards)
 
 
 def _is_negative(size: Size) -> bool:
     if isinstance(size, Sym) and lower_bound(size) < 0 <= size.high:
-        size._guards._conditions[f"{size} {'<' if size.hint < 0 else '>='} 0"] = None
+        size._guards._record(*(("<", size, 0) if size.hint < 0 else ("<=", 0, size)))
     return bool(hint(size) < 0)

@@ -1,5 +1,8 @@
-"""Annotations for the inputs whose values an operator needs while it is planned."""
+"""What an operator can ask for while it is planned: the values of its inputs, and a warning."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Annotated, TypeAlias
 
 from glinfer.dtypes import Array
@@ -11,3 +14,21 @@ Ints: TypeAlias = Annotated[tuple[Size, ...], "ints"]
 Int: TypeAlias = Annotated[Size, "int"]
 #: Any tensor, as a NumPy array. The plan serves only these values.
 Known: TypeAlias = Annotated[Array, "known"]
+
+_warnings: ContextVar[list[str]] = ContextVar("warnings")
+
+
+def warn(message: str) -> None:
+    """Add a warning to the plan being made. It is logged by each session that uses the plan, also from the cache."""
+    _warnings.get().append(message)
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """A list that gets the warnings of the operators that are lowered meanwhile."""
+    messages: list[str] = []
+    token = _warnings.set(messages)
+    try:
+        yield messages
+    finally:
+        _warnings.reset(token)

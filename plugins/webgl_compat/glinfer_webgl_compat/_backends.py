@@ -18,7 +18,7 @@ def _devices(backend: str) -> Sequence[DeviceInfo]:
 
 
 def _open(backend: str, options: Mapping[str, Any]) -> Device:
-    from glinfer_webgl_compat._runtime.device import GLDevice
+    from glinfer_webgl_compat._device import GLDevice
 
     return GLDevice(choose_device(_devices(backend), options.get("device")), options)
 

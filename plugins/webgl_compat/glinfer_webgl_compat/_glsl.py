@@ -28,3 +28,14 @@ def get_glsl(version: int) -> Glsl:
     if version not in _DIALECTS:
         raise InputError(f"there is no GLSL dialect {version!r}: choose 1, 2 or 330")
     return _DIALECTS[version]
+
+
+def vertex_source(glsl: int) -> str:
+    """The vertex shader of every draw. Only probes use its varying, which some GPUs interpolate coarsely."""
+    words = get_glsl(glsl)
+    return (
+        f"{words.version}\n"
+        f"{words.attribute} vec2 corner;\n"
+        f"{words.varying_vertex} vec2 place;\n\n"
+        "void main() {\n    place = corner;\n    gl_Position = vec4(corner, 0.0, 1.0);\n}\n"
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -24,19 +23,9 @@ def __getattr__(name: str) -> Any:
 
 @hookimpl
 def glinfer_backends() -> list[Backend]:
-    from glinfer.backend import Backend
-    from glinfer_wgpu_gl._runtime.gl import contexts
-    from glinfer_wgpu_gl._runtime.wgpu import adapters
+    from glinfer_wgpu_gl._backends import BACKENDS
 
-    def opengl(name: str, options: tuple[str, ...], priority: int) -> Backend:
-        devices, open_device = functools.partial(contexts.devices, name), functools.partial(contexts.open_device, name)
-        return Backend(name, devices, open_device, options, priority)
-
-    return [
-        opengl("gl", ("context", "limits"), priority=20),
-        Backend("wgpu", adapters.devices, adapters.open_device, ("wgpu_device", "limits"), priority=10),
-        opengl("gles", ("limits",), priority=5),
-    ]
+    return BACKENDS
 
 
 @hookimpl

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pickle
 import subprocess
 import sys
 import zlib
@@ -16,9 +15,9 @@ import pytest
 import glinfer
 from glinfer import diagnostics
 from glinfer import tensor as T
-from glinfer._executor import archive, pickling, stages
+from glinfer._executor import plan_cache, stages
 from glinfer.hooks import Pass
-from glinfer.ir import Guards
+from glinfer.program import evaluator, from_json
 from support.fragment_plans import IMAGE, NETWORK, WEIGHTS
 from support.models import assert_close, make_model, noise, onnxruntime_run
 
@@ -34,18 +33,18 @@ PRODUCT = make_model("t = Transpose(w) y = Gemm<transB=1>(x, t)", OPEN_ROWS, {"w
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GLINFER_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(stages, "_FEWEST_ARCHIVED", 1)
+    monkeypatch.setattr(stages, "_FEWEST_CACHED", 1)
     return tmp_path / "cache" / "plans"
 
 
 def start(model, *runs, outputs=None, **options):
     """The results of a new session's runs, and how many stages it had to plan."""
     with (
-        mock.patch.object(stages.Stages, "_draft", autospec=True, side_effect=stages.Stages._draft) as drafts,
+        mock.patch.object(stages.Stages, "_planned", autospec=True, side_effect=stages.Stages._planned) as drafts,
         glinfer.InferenceSession(model, **options) as session,
     ):
         results = [session.run(outputs, feeds) for feeds in runs]
-        planned = sum(call.args[0]._archive is not None for call in drafts.call_args_list)
+        planned = sum(call.args[0]._cache is not None for call in drafts.call_args_list)
         return SimpleNamespace(results=results, planned=planned, held=session._context.device.memory()[0])
 
 
@@ -75,9 +74,15 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_second_start_plans_nothing(compute_backend, name):
+def test_a_second_start_plans_nothing(backend, name):
+    if backend == "numpy":
+        pytest.skip("numpy has no Programs to keep")
     body, feeds, constants = MODELS[name]
-    assert_planned_once(make_model(body, feeds, constants), feeds, backend=compute_backend)
+    assert_planned_once(make_model(body, feeds, constants), feeds, backend=backend)
+
+
+def test_the_fragment_backends_keep_plans_with_symbols(fragment_backend):
+    assert_planned_once(PRODUCT, {"x": X}, {"x": noise(21, 64)}, {"x": noise(23, 64)}, backend=fragment_backend)
 
 
 def test_plans_with_symbols_are_kept_and_serve_other_sizes(compute_backend):
@@ -119,7 +124,7 @@ def test_a_value_that_decided_the_plan_is_checked(compute_backend, name):
 def test_indices_are_still_checked(compute_backend):
     model = make_model("j = Neg(i) y = Gather(w, j)", {"i": np.int64([-1, -2])}, {"w": W})
     start(model, {"i": np.int64([-1, -2])}, backend=compute_backend)
-    with mock.patch.object(stages.Stages, "_draft"), pytest.raises(glinfer.GlinferError, match=r"Gather 'y'.*64"):
+    with mock.patch.object(stages.Stages, "_planned"), pytest.raises(glinfer.GlinferError, match=r"Gather 'y'.*64"):
         glinfer.InferenceSession(model, compute_backend).run(None, {"i": np.int64([-1, -64])})
 
 
@@ -152,21 +157,18 @@ def test_a_plan_from_before_tuning_or_from_other_code_is_not_taken(compute_backe
     start(PRODUCT, {"x": X}, backend=compute_backend)
     with mock.patch.object(Autotuner, "_read", lambda _: {"1 40 48 64": [[32, 32, 4, 8, 8, 1, 1], 1e-6]}):
         assert start(PRODUCT, {"x": X}, backend=compute_backend).planned
-    monkeypatch.setattr(archive, "_source_digest", lambda _: "another")
+    monkeypatch.setattr(plan_cache, "_first_source_digest", lambda _: "another")
     assert start(PRODUCT, {"x": X}, backend=compute_backend).planned
 
 
-def test_a_process_whose_source_has_changed_under_it_keeps_nothing(compute_backend, folder, tmp_path, monkeypatch):
-    (edited := tmp_path / "edited.py").touch()
-    os.utime(edited, (1, 1))  # as an installer may set it
-    monkeypatch.setattr(archive, "_sources", lambda _: [edited])
-    monkeypatch.setattr(archive, "_source_digest", lambda _: "of the new source")
+def test_a_process_whose_source_has_changed_under_it_keeps_nothing(compute_backend, folder, monkeypatch):
+    monkeypatch.setattr(plan_cache, "_source_digest", lambda _: "of the new source")
     start(PRODUCT, {"x": X}, backend=compute_backend)
     assert not folder.exists()
 
 
 def test_the_nodes_of_a_branch_count(compute_backend, monkeypatch):
-    monkeypatch.setattr(stages, "_FEWEST_ARCHIVED", 3)
+    monkeypatch.setattr(stages, "_FEWEST_CACHED", 3)
     body, feeds, constants = MODELS["a branch"]
     assert_planned_once(make_model(body, feeds, constants), feeds, backend=compute_backend)
 
@@ -197,13 +199,13 @@ def test_a_strangers_code_runs_at_every_start(compute_backend):
     assert len(passes) == 1
 
 
-def test_each_start_gives_the_warnings_of_planning(compute_backend, caplog):
-    feeds = {"x": noise(1, 1, 5)}
+def test_the_log_level_is_no_part_of_the_key_and_each_start_warns(compute_backend, caplog):
+    feeds, planned = {"x": noise(1, 1, 5)}, []
     pool = "y = AveragePool<kernel_shape=[2], strides=[2], ceil_mode=1, count_include_pad=1>(x)"
     for level in (logging.ERROR, logging.WARNING, logging.WARNING):
         with caplog.at_level(level, "glinfer"):
-            start(make_model(pool, feeds, opset=22), feeds, backend=compute_backend)
-    assert caplog.text.count("whole window") == 2
+            planned.append(start(make_model(pool, feeds, opset=22), feeds, backend=compute_backend).planned)
+    assert planned == [1, 0, 0] and caplog.text.count("whole window") == 2
 
 
 def test_diagnostics_see_whole_steps(compute_backend):
@@ -228,20 +230,19 @@ def test_a_folder_that_cannot_be_written_only_costs_time(compute_backend, folder
         assert_close(start(PRODUCT, {"x": X}, backend=compute_backend).results[0], [X @ W])
 
 
-def test_a_file_cannot_name_a_function_to_call(compute_backend, tmp_path, monkeypatch):
-    class Touch:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
-
-    monkeypatch.setattr(_cache.DiskCache, "read", lambda self, key: zlib.compress(pickle.dumps(Touch())))
+@pytest.mark.parametrize("text", ['[1, {"is": "os.mkdir", "path": "made"}]', "[0, null]", "not JSON"])
+def test_a_file_of_another_version_or_with_other_classes_is_not_taken(compute_backend, text, monkeypatch):
+    with pytest.raises(ValueError):
+        from_json(text)
+    monkeypatch.setattr(_cache.DiskCache, "read", lambda self, key: zlib.compress(f"{text}\n{text}".encode()))
     monkeypatch.setattr(Autotuner, "_read", lambda _: {})
     assert_close(start(PRODUCT, {"x": X}, backend=compute_backend).results[0], [X @ W])
-    assert not (tmp_path / "made").exists()
-    for name in (b"glinfer._executor.archive\nPath", b"glinfer._executor.archive\nos.mkdir", b"glinfer._cli\nmain"):
-        with pytest.raises(pickle.UnpicklingError):
-            pickling.loads(b"\x80\x04c" + name + b"\n.", [], ["glinfer"])
-    with pytest.raises(ValueError, match="not arithmetic"):
-        Guards().evaluator(["print(1)"])
+
+
+@pytest.mark.parametrize("formula", [("print(1)", 1, 2), ("symbol", "print(1)"), ("+", "print(1)", 1)])
+def test_a_formula_from_a_file_is_never_code(formula):
+    with pytest.raises(ValueError):
+        evaluator([formula])
 
 
 def test_the_oldest_files_go_when_the_folder_is_full(compute_backend, folder, monkeypatch):

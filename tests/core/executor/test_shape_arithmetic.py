@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import glinfer
-from glinfer._executor.plan import Plan
 from support.models import assert_close, make_model, noise, onnxruntime_run
 
 CONSTANTS = {
@@ -47,26 +46,24 @@ BODIES = {
 }
 
 
-def plans_made(body, lengths, monkeypatch):
+def plans_made(body, lengths):
     """How many plans there are after each length, whose results must be right."""
-    made, build = [], Plan.__init__
-    monkeypatch.setattr(Plan, "__init__", lambda *args, **kwargs: made.append(build(*args, **kwargs)))
     model = make_model(LENGTH + body, {"x": ("float32", [2, "length", 6])}, CONSTANTS)
     counts = []
     with glinfer.InferenceSession(model, backend="numpy", host_fallback=False) as session:
         for length in lengths:
             feeds = {"x": noise(2, length, 6)}
             assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
-            counts.append(len(made))
+            counts.append(session._context.plans_made)
     return counts
 
 
 @pytest.mark.parametrize("name", BODIES)
-def test_new_lengths_plan_nothing(name, monkeypatch):
-    counts = plans_made(BODIES[name], (40, 41, 42, 27, 56, 99), monkeypatch)
+def test_new_lengths_plan_nothing(name):
+    counts = plans_made(BODIES[name], (40, 41, 42, 27, 56, 99))
     assert 0 < counts[1] == counts[-1]
 
 
 @pytest.mark.parametrize("scaled", ["g = Mul(f, tenths)", "d = Div(f, f7) g = Mul(d, f7)"])
-def test_sizes_through_inexact_floats_round_as_floats_do(scaled, monkeypatch):
-    plans_made(scaled + " i = Cast<to=7>(g) y = Range(zero, i, one)", range(10, 70), monkeypatch)
+def test_sizes_through_inexact_floats_round_as_floats_do(scaled):
+    plans_made(scaled + " i = Cast<to=7>(g) y = Range(zero, i, one)", range(10, 70))

@@ -97,7 +97,7 @@ def test_narrow_weights_stay_narrow(fragment_backend):
         "scale": np.float32(0.1),
     }
     plan = plan_of(fragment_backend, body, {"x": noise(3, 64)}, weights)
-    assert {texture.format for texture in plan.textures if texture.data} == {"rgba16f", "rgba8"}
+    assert {texture.format for texture in plan.textures if texture.weights} == {"rgba16f", "rgba8"}
 
 
 def test_pack(fragment_backend):
@@ -152,13 +152,15 @@ def test_matmul_max_batch_size(fragment_backend):
 
 @on_one_backend
 def test_texture_cache_mode(fragment_backend):
+    from glinfer_webgl_compat._texels import packed_weights
+
     held = {}
     for mode in ("full", "initializer_only"):
         with network_session(fragment_backend, texture_cache_mode=mode) as session:
             plans = watched(session)
             np.testing.assert_array_equal(session.run(None, IMAGE), session.run(None, IMAGE))
             held[mode] = session._context.device.memory()[0]
-    assert held["initializer_only"] == sum(texture.data().nbytes for texture in plans[0].textures if texture.data)
+    assert held["initializer_only"] == sum(packed_weights(x).nbytes for x in plans[0].textures if x.weights)
     assert held["full"] > 2 * held["initializer_only"]
 
 

@@ -31,12 +31,12 @@ JOINS = {
 
 @pytest.mark.parametrize("name", JOINS)
 def test_concat_in_place(compute_backend, name):
-    body, inlays = JOINS[name]
+    body, aliases = JOINS[name]
     model = make_model(body, {"x": ("float32", ["n", 8, "h", "w"])}, WEIGHTS)
     for runs in ([X], [X, noise(3, 8, 5, 7), noise(4, 8, 9, 4), noise(5, 8, 6, 11)]):
         outputs, plan = run(compute_backend, model, [{"x": x} for x in runs])
         assert_close(outputs, [y for x in runs for y in onnxruntime_run(model, {"x": x})])
-        assert inlays is None or len(plan.schedule._inlays) == inlays
+        assert aliases is None or len(plan.schedule.aliases) == aliases
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
@@ -58,10 +58,10 @@ def test_concat_in_place_in_halves_and_past_a_binding(compute_backend):
     model = make_model(JOINS["dense"][0], feeds, WEIGHTS)
     outputs, plan = run(compute_backend, model, [feeds], precision="float16")
     assert_close(outputs, onnxruntime_run(model, feeds), 1e-2)
-    assert plan.schedule._inlays
+    assert plan.schedule.aliases
     outputs, plan = run(compute_backend, model, [feeds], limits={"binding_bytes": 32768})
     assert_close(outputs, onnxruntime_run(model, feeds))
-    assert not plan.schedule._inlays
+    assert not plan.schedule.aliases
 
 
 def test_a_small_early_part_does_not_keep_a_large_whole_alive(compute_backend):
@@ -73,7 +73,7 @@ def test_a_small_early_part_does_not_keep_a_large_whole_alive(compute_backend):
     model = make_model(body, feeds, {name: noise(*shape, 1, 1) for name, shape in shapes.items()})
     outputs, plan = run(compute_backend, model, [feeds])
     assert_close(outputs, onnxruntime_run(model, feeds))
-    assert not plan.schedule._inlays
+    assert not plan.schedule.aliases
 
 
 NORMED = "a = Conv(x, w8) y1 = GlobalMaxPool(a) m = Mul(a, gain) s = Add(m, shift) r = Relu(s)"

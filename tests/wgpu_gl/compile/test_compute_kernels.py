@@ -35,13 +35,17 @@ def kernels_of(plan):
     return {step.kernel.name for step in plan.schedule.steps}
 
 
+def launches_of(plan):
+    return [step.build(plan.device) for step in plan.schedule.steps]
+
+
 def compare(backend, kernel, body, feeds, constants=None, limits=LARGE_GPU, inputs=None, opset=18):
     """`feeds` may be a list, with `inputs` that leave their sizes free."""
     all_feeds = feeds if inputs else [feeds]
     model = make_model(body, inputs or feeds, constants, opset)
     tuned, plan = run(backend, model, all_feeds, limits=limits)
     assert kernel in kernels_of(plan)
-    for launch in plan.executable.launches:
+    for launch in launches_of(plan):
         shared = sum(count * (16 if "vec4" in kind else 4) for kind, count in launch.shared.values())
         assert launch.threads <= 256 and shared <= limits.get("shared_bytes", shared)
     plain, plan = run(backend, model, all_feeds[-1:], plugins=[EXPANSIONS])
@@ -177,7 +181,7 @@ def test_quantized_weights_are_never_widened_in_memory(compute_backend, body):
     assert all(step.output.size != w.size for step in plan.schedule.steps)
     assert sum(x.size * x.source.dtype.itemsize for x in plan.schedule.constants) < 1.1 * w.size
     assert all(
-        access.in_quads for launch in plan.executable.launches for x, access in launch.reads.items() if x.size == w.size
+        access.in_quads for launch in launches_of(plan) for x, access in launch.reads.items() if x.size == w.size
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import threading
 from unittest import mock
 
@@ -41,9 +42,10 @@ def tune_with_clock(backend, seconds_by_trial):
     """Tune as if the product took the given times, and give the tilings that were tried."""
     tried, record = {}, Autotuner.record
 
-    def with_clock(self, trial, seconds):
-        ((_, tried[trial]),) = seconds
-        record(self, trial, dict.fromkeys(seconds, seconds_by_trial[trial]))
+    def with_clock(self, trial, choices, seconds):
+        (choice,) = choices
+        tried[trial] = choice.parameters
+        record(self, trial, choices, dict.fromkeys(seconds, seconds_by_trial[trial] / len(choice.steps)))
 
     with mock.patch.object(Autotuner, "record", with_clock):
         diagnostics.tune(MODEL, backend=backend, trials=len(seconds_by_trial))
@@ -89,6 +91,12 @@ def test_entries_belong_to_one_driver():
     DiskCache(CARD, "programs").write({"key": b"data"})
     assert DiskCache(CARD, "programs").read("key") == b"data"
     assert DiskCache(DeviceInfo("gl", 0, "a card", "discrete", "1.1"), "programs").read("key") is None
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+def test_only_their_owner_can_read_entries(folder):
+    DiskCache(CARD, "programs").write({"key": b"data"})
+    assert [path.stat().st_mode & 0o077 for path in (folder / "programs").iterdir()] == [0]
 
 
 def test_readers_see_whole_entries_while_others_write():

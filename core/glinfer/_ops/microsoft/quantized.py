@@ -1,28 +1,22 @@
 """Operators with quantized weights and float results: block quantization, and dynamic quantization."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from onnx import TensorProto
-
-from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops import quantization
 from glinfer._ops.microsoft.fused import embed_layer_normalization, labelled
 from glinfer._ops.products import plus
 from glinfer._ops.quantization import dequantize, matmul_integer
 from glinfer._ops.table import Table
-from glinfer.dtypes import FLOAT32, INT32, UINT8, Array
+from glinfer.dtypes import FLOAT32, INT32, UINT8
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.ir import Constant, as_index
-from glinfer.ir.graph import Recipe
+from glinfer.ir.recipes import UNSIGNED, BitFields
 from glinfer.tensor import Expr, Size, Tensor
 
 OPERATORS = Table("com.microsoft")
 
-_UNSIGNED = {2: dtypes.from_onnx(TensorProto.UINT2), 4: dtypes.from_onnx(TensorProto.UINT4), 8: UINT8}
 #: What each 4-bit code of bitsandbytes stands for, under FP4 and under NF4.
 _CODE_BOOKS = (
     [sign * step / 12 for sign in (1, -1) for step in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
@@ -34,33 +28,18 @@ _CODE_BOOKS = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True, eq=False)
-class _Fields(Recipe):
-    packed: Constant
-    bits: int
-    shape: tuple[int, ...]
-
-    def __call__(self) -> Array:
-        shifted: Array = self.packed.read().reshape(-1, 1) >> np.arange(0, 8, self.bits, dtype=UINT8)
-        return np.asarray(shifted & 2**self.bits - 1, _UNSIGNED[self.bits]).reshape(self.shape)
-
-    def constant(self) -> Constant:
-        dtype = _UNSIGNED[self.bits]
-        return Constant(f"{self.packed.key} as {dtype}{self.shape}", self.shape, dtype, self)
-
-
 def unpacked(packed: Tensor, bits: int, rows: Sequence[Size]) -> Tensor:
     """Unpack bytes into a tensor [*rows, fields] of integers of `bits` bits. A byte's lowest bits come first."""
-    if bits not in _UNSIGNED or packed.dtype != UINT8:
+    if bits not in UNSIGNED or packed.dtype != UINT8:
         raise ModelError(f"expected integers of 2, 4 or 8 bits packed in uint8, not of {bits} bits in {packed.dtype}")
-    per_byte, source, dtype = 8 // bits, packed.source, _UNSIGNED[bits]
+    per_byte, source, dtype = 8 // bits, packed.source, UNSIGNED[bits]
     data = T.reshape(packed, (*rows, -1))
     shape = (*rows, data.shape[-1] * per_byte)
     if bits == 8:
         return data
     if isinstance(source, Constant):
         # As a constant of a narrow type, it lies on the device as compactly as before, and has linear indices.
-        return T.constant(_Fields(source, bits, tuple(map(int, shape))).constant())
+        return T.constant(BitFields(source, bits, tuple(map(int, shape))).constant())
 
     def element(*i: Expr) -> Any:
         byte = T.cast(data[(*i[:-1], i[-1] // per_byte)], INT32)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from glinfer import ir
 from glinfer.backend import Step
 from glinfer.ir import Size
-from glinfer_webgl_compat._compile.assembly import Assembly
+from glinfer_webgl_compat._compile.builder import ProgramBuilder
 from glinfer_webgl_compat._compile.products import QuadProduct
 
 _MAX_BANDS = 8
@@ -16,21 +16,21 @@ _FRAGMENT_COST = 4
 _DRAW_COST = 20_000
 
 
-def count_bands(step: Step, assembly: Assembly) -> int:
+def count_bands(step: Step, builder: ProgramBuilder) -> int:
     """The count that costs least, with the merges that it is likely to cause."""
     product: QuadProduct = step.primitive
-    most = min(assembly.capabilities.render_targets, assembly.capabilities.samplers, _MAX_BANDS)
+    most = min(builder.capabilities.render_targets, builder.capabilities.samplers, _MAX_BANDS)
     rows, quads = ir.hint(step.output.shape[0]), ir.hint(ir.ceil_div(step.output.shape[1], 4))
-    common = _common_count(assembly.image_widths, most)
-    banded = [x for x in step.inputs if assembly.memory[x].bands > 1]
+    common = _common_count(builder.image_widths, most)
+    banded = [x for x in step.inputs if builder.memory[x].bands > 1]
 
     def cost(bands: int) -> int:
         work = -(-rows // bands) * quads * (ir.hint(fetches_per_fragment(product, bands)) + _FRAGMENT_COST)
         if bands not in (1, common):
             work += _merge_cost(rows * quads, bands)
         for x in banded:
-            if assembly.memory[x].bands != bands:
-                work += _merge_cost(ir.hint(x.size) // 4, assembly.memory[x].bands)
+            if builder.memory[x].bands != bands:
+                work += _merge_cost(ir.hint(x.size) // 4, builder.memory[x].bands)
         return work
 
     return min(range(1, most + 1), key=cost)

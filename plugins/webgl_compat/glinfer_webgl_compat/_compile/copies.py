@@ -2,8 +2,8 @@
 
 import functools
 
-from glinfer_webgl_compat._compile.assembly import new_shader
-from glinfer_webgl_compat._compile.description import Format
+from glinfer_webgl_compat._compile.es100 import new_shader
+from glinfer_webgl_compat._program import Format
 
 
 @functools.cache

@@ -5,21 +5,24 @@ from itertools import chain
 from typing import Any
 
 from glinfer import dtypes, ir
-from glinfer.backend import Device, DeviceInfo, Output, Schedule
+from glinfer.backend import DeviceInfo, Output, ProgramDevice, Schedule
 from glinfer.dtypes import DType
 from glinfer.ir import Constant, Expr, Primitive, Tensor
 from glinfer_webgl_compat._compile import es100
-from glinfer_webgl_compat._compile.assembly import Assembly
-from glinfer_webgl_compat._compile.description import Description, Transfer
+from glinfer_webgl_compat._compile.builder import ProgramBuilder
 from glinfer_webgl_compat._compile.generic import emit_copy, merge_bands
-from glinfer_webgl_compat._compile.settings import Capabilities, Options
+from glinfer_webgl_compat._compile.kernels import FAMILY
 from glinfer_webgl_compat._compile.storage import StoragePolicy
+from glinfer_webgl_compat._program import Program, Transfer
+from glinfer_webgl_compat._target import Capabilities, Options
 
 _FLOATS = (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16)
 
 
-class FragmentDevice(Device):
-    """A subclass adds `load`, which does something with what `compile` gives."""
+class FragmentDevice(ProgramDevice):
+    """Compiles for some capabilities, which need not be any real context's."""
+
+    families = (FAMILY,)
 
     def __init__(self, info: DeviceInfo, capabilities: Capabilities, options: Options) -> None:
         self.info, self.capabilities, self.options = info, capabilities, options
@@ -48,22 +51,27 @@ class FragmentDevice(Device):
     def describe(self) -> dict[str, Any]:
         return asdict(self.capabilities)
 
-    def compile(self, schedule: Schedule) -> Description:
-        assembly = Assembly(schedule, self.capabilities, self.policy)
-        for step in schedule.steps:
-            step.build(self)(assembly)
-        return assembly.finish([self._readable(output, assembly) for output in schedule.outputs])
+    def cache_key(self) -> str | None:
+        options = self.options
+        # A layout may be another project's, whose code no key covers.
+        return None if options.layout or options.layout_strategy else repr((self.capabilities, options))
 
-    def _readable(self, output: Output, assembly: Assembly) -> Transfer:
+    def compile(self, schedule: Schedule) -> Program:
+        builder = ProgramBuilder(schedule, self.capabilities, self.policy)
+        for step in schedule.steps:
+            step.build(self)(builder)
+        return builder.finish([self._readable(output, builder) for output in schedule.outputs])
+
+    def _readable(self, output: Output, builder: ProgramBuilder) -> Transfer:
         """The output's own texture if the host can read that, and else a copy."""
         tensor = output.tensor
-        merge_bands(assembly, [tensor], None)
-        storage = assembly.memory[tensor].storage
+        merge_bands(builder, [tensor], None)
+        storage = builder.memory[tensor].storage
         if isinstance(tensor.source, Constant) or storage.encoding == "float16" or not storage.is_dense:
             copy = self.policy.of_transfer(Tensor(tensor.shape, tensor.dtype, Primitive()))
-            emit_copy(assembly, None, tensor, copy, "Output")
+            emit_copy(builder, None, tensor, copy, "Output")
             tensor = copy.tensor
-        return assembly.transfer("", tensor, output.shape, output.dtype)
+        return builder.transfer("", tensor, output.shape, output.dtype)
 
 
 def _is_held(dtype: DType) -> bool:

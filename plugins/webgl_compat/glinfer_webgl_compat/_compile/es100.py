@@ -8,9 +8,9 @@ from glinfer.dtypes import DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Expr, Size, Sym, Tensor
 from glinfer_webgl_compat._compile import stand_ins
-from glinfer_webgl_compat._compile.description import EXACT_IN_FLOAT
 from glinfer_webgl_compat._compile.shader import LONGEST_LOOP, Placed, Shader
 from glinfer_webgl_compat._compile.storage import Storage
+from glinfer_webgl_compat._program import EXACT_IN_FLOAT
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "=="}
 #: For the operations that can leave the exact range, their result in floats.
@@ -27,13 +27,13 @@ _ESTIMATES = {
 
 
 class Es100Shader(Shader):
-    """With an `alarm`, the shader writes that number where an integer leaves the exact range, and nothing elsewhere."""
+    """With a `flag`, the shader writes that number where an integer leaves the exact range, and nothing elsewhere."""
 
     library: Mapping[str, str] = {**Shader.library, **stand_ins.ES_100}
 
-    def __init__(self, memory: Mapping[Tensor, Placed], alarm: int | None = None) -> None:
+    def __init__(self, memory: Mapping[Tensor, Placed], flag: int | None = None) -> None:
         super().__init__(1, memory)
-        self._alarm = alarm
+        self._flag = flag
 
     def type_name(self, dtype: DType) -> str:
         return "int" if dtypes.is_integer(dtype) else super().type_name(dtype)
@@ -89,7 +89,7 @@ class Es100Shader(Shader):
         self.line("vec4 fragment = gl_FragCoord * opaque.y;\nint x = int(fragment.x);\nint y = int(fragment.y);")
 
     def texel_number(self, storage: Storage, wanted: Expr) -> Expr:
-        """What lies after an integer tensor's last texel could raise a false alarm."""
+        """What lies after an integer tensor's last texel could set the overflow flag falsely."""
         if not dtypes.is_integer(storage.tensor.dtype):
             return wanted
         return ir.apply("min", ir.apply("max", wanted, 0), ir.product(storage.texel_shape) - 1)
@@ -98,12 +98,12 @@ class Es100Shader(Shader):
         for value in values:
             if _is_wide_sum(value):
                 self._watch(f"float({self.value(value)})", value.dtype)
-        if self._alarm is None:
+        if self._flag is None:
             super().store(storage, values)
             return
         for value in values:
             self.value(value)
-        number = self.uniform(self._alarm)
+        number = self.uniform(self._flag)
         self.line("if (!inexact) discard;")
         self.write([f"vec4(bytes_of(float({number})), 255.0) / 255.0"])
 
@@ -118,11 +118,11 @@ class Es100Shader(Shader):
         return [*super().directives(), *["#extension GL_EXT_draw_buffers : require"] * (len(self._outputs) > 1)]
 
     def declarations(self) -> list[str]:
-        return [self.glsl.output_declaration, *["bool inexact = false;"] * (self._alarm is not None)]
+        return [self.glsl.output_declaration, *["bool inexact = false;"] * (self._flag is not None)]
 
     def _watch(self, estimate: str, dtype: DType) -> None:
         self.may_be_inexact = True
-        if self._alarm is not None:
+        if self._flag is not None:
             least = 0 if dtype.kind == "u" and dtype.itemsize >= 4 else -EXACT_IN_FLOAT
             self.line(f"watch({estimate}, {least - 1}.0);")
 
@@ -173,3 +173,8 @@ def refusal(node: Expr) -> str | None:
     if node.op == "not" and node.dtype.kind == "u" and node.dtype.itemsize >= 4:
         return f"GLSL ES 1.00 cannot hold the complement of a {node.dtype} exactly"
     return None
+
+
+def new_shader(glsl: int, memory: Mapping[Tensor, Placed], flag: int | None = None) -> Shader:
+    """An empty shader in a dialect, as `get_glsl` numbers them. Only GLSL ES 1.00 has a use for `flag`."""
+    return Es100Shader(memory, flag) if glsl == 1 else Shader(glsl, memory)

@@ -5,34 +5,45 @@ from collections.abc import Callable
 
 from glinfer import tensor as T
 from glinfer.backend import Kernel, Step
-from glinfer.ir import Map, Reduce
+from glinfer.ir import Map, Primitive, Reduce, Tensor
 from glinfer_webgl_compat._compile import generic, products, tiles
-from glinfer_webgl_compat._compile.assembly import Assembly
+from glinfer_webgl_compat._compile.builder import ProgramBuilder
+from glinfer_webgl_compat._compile.storage import StoragePolicy
 
-_BACKENDS = ("webgl1", "webgl2", "gl33")
+#: The family of targets that the kernels are registered for.
+FAMILY = "fragment"
 
 
-def _builder(emit: Callable[[Step, Assembly], None]) -> Callable[[Step, object], Callable[[Assembly], None]]:
-    """What a step builds is a function that adds its draws to an assembly."""
-    return lambda step, device: functools.partial(emit, step)
+def _emitter(name: str, primitive: type[Primitive], emit: Callable[[Step, ProgramBuilder], None]) -> Kernel:
+    """A kernel that builds a function, which adds the step's draws to a ProgramBuilder."""
+    return Kernel(name, primitive, (FAMILY,), build=lambda step, _: functools.partial(emit, step))
+
+
+def _rewriter(
+    name: str,
+    primitive: type[Primitive],
+    rewrite: Callable[[Tensor, StoragePolicy], Tensor],
+    applies: Callable[[Tensor, StoragePolicy], bool],
+    priority: int = 0,
+) -> Kernel:
+    """A kernel whose functions are given the device's storage policy, and so can know nothing else of it."""
+    return Kernel(
+        name,
+        primitive,
+        (FAMILY,),
+        rewrite=lambda tensor, device: rewrite(tensor, device.policy),
+        applies=lambda tensor, device: applies(tensor, device.policy),
+        priority=priority,
+    )
 
 
 KERNELS = (
-    Kernel("fragment map", Map, _BACKENDS, build=_builder(generic.emit_map)),
-    Kernel("fragment reduce", Reduce, _BACKENDS, build=_builder(generic.emit_reduce)),
-    Kernel("split reduce", Reduce, _BACKENDS, rewrite=generic.split_reduction, applies=generic.is_too_long, priority=1),
-    Kernel("quad product", products.QuadProduct, _BACKENDS, build=_builder(tiles.emit_product)),
-    Kernel("packed conv", T.Conv, _BACKENDS, rewrite=products.pack_conv, applies=products.suits),
-    Kernel("packed matmul", T.MatMul, _BACKENDS, rewrite=products.pack_matmul, applies=products.suits),
-    Kernel(
-        "byte matmul", T.MatMul, _BACKENDS, rewrite=products.multiply_in_floats, applies=products.is_exact_in_floats
-    ),
-    Kernel(
-        "split batch",
-        T.MatMul,
-        _BACKENDS,
-        rewrite=products.split_batch,
-        applies=products.has_too_many_matrices,
-        priority=1,
-    ),
+    _emitter("fragment map", Map, generic.emit_map),
+    _emitter("fragment reduce", Reduce, generic.emit_reduce),
+    _rewriter("split reduce", Reduce, generic.split_reduction, generic.is_too_long, priority=1),
+    _emitter("quad product", products.QuadProduct, tiles.emit_product),
+    _rewriter("packed conv", T.Conv, products.pack_conv, products.suits),
+    _rewriter("packed matmul", T.MatMul, products.pack_matmul, products.suits),
+    _rewriter("byte matmul", T.MatMul, products.multiply_in_floats, products.is_exact_in_floats),
+    _rewriter("split batch", T.MatMul, products.split_batch, products.has_too_many_matrices, priority=1),
 )

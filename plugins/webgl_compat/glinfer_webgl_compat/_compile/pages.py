@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from glinfer import ir
 from glinfer.backend import Step
 from glinfer.errors import UnsupportedError
-from glinfer.ir import Expr, Primitive, Reduce, Size, Tensor
-from glinfer_webgl_compat._compile.assembly import Assembly
+from glinfer.ir import Expr, Primitive, Reduce, Tensor
+from glinfer_webgl_compat._compile.builder import ProgramBuilder
 from glinfer_webgl_compat._compile.shader import Placed, Shader
 from glinfer_webgl_compat._compile.storage import Storage
 
@@ -47,8 +47,8 @@ class _Window:
         return ((slot, self.whole.textures[min(start + n, last)]) for n, slot in enumerate(self.slots))
 
 
-def needs_pages(assembly: Assembly, inputs: Iterable[Tensor]) -> bool:
-    return sum(len(assembly.memory[x].textures) for x in inputs) > assembly.capabilities.samplers
+def needs_pages(builder: ProgramBuilder, inputs: Iterable[Tensor]) -> bool:
+    return sum(len(builder.memory[x].textures) for x in inputs) > builder.capabilities.samplers
 
 
 class PagedStep:
@@ -56,68 +56,68 @@ class PagedStep:
 
     def __init__(
         self,
-        assembly: Assembly,
+        builder: ProgramBuilder,
         step: Step | None,
         tensor: Tensor,
         axes: Sequence[Expr],
         body: Expr,
         reduce: Reduce | None = None,
     ) -> None:
-        self._assembly, self._step, self._axes, self._body, self._reduce = assembly, step, axes, body, reduce
-        self._storage = assembly.policy.of_single(tensor)
+        self._builder, self._step, self._axes, self._body, self._reduce = builder, step, axes, body, reduce
+        self._storage = builder.policy.of_single(tensor)
         self._slots = itertools.count(-1, -1)
         self._so_far, (self._so_far_slot,) = self._stand_in(self._storage, 1)
         self._windows = self._choose_windows()
 
     def emit(self) -> None:
-        assembly, storage = self._assembly, self._storage
+        builder, storage = self._builder, self._storage
         passes = [self._passes(part) for part in range(len(storage.parts))]
         if sum(math.prod(map(len, starts)) for starts in passes) > _MAX_DRAWS:
             raise UnsupportedError(
                 f"{', '.join(storage.tensor.origin)} would take over {_MAX_DRAWS} draws, with "
-                f"{assembly.capabilities.samplers} samplers and textures of {assembly.capabilities.max_texture_size}"
+                f"{builder.capabilities.samplers} samplers and textures of {builder.capabilities.max_texture_size}"
             )
         shaders = [self._shader(None)]
-        alarms: Sequence[int] = ()
+        flags: Sequence[int] = ()
         if shaders[0].may_be_inexact:
-            shaders.append(self._shader(len(assembly.draws) + 1))
-            alarms = assembly.alarm(assembly.policy.of_alarm(storage.tensor)).textures
+            shaders.append(self._shader(len(builder.draws) + 1))
+            flags = builder.overflow_flag(builder.policy.of_overflow_flag(storage.tensor)).textures
         cost = (len(ir.loads(self._body)) + 1) * (ir.product(self._reduce.extents) if self._reduce else 1)
         title = f"{'Reduce' if self._reduce else 'Map'} in passes to {storage.encoding}"
-        draws = [assembly.draft(self._step, shader, title, storage.width, cost) for shader in shaders]
+        draws = [builder.draft(self._step, shader, title, storage.width, cost) for shader in shaders]
         textures = []
         for part, rows in enumerate(storage.parts):
-            target = assembly.scratch(storage.format, storage.width, rows)
+            target, (used,) = builder.scratch(storage.format, storage.width, rows), ir.formulas([rows])
             for number, starts in enumerate(itertools.product(*passes[part])):
                 bound = {self._so_far_slot: target}
                 for window, start in zip(self._windows, starts, strict=True):
                     bound.update(window.bound(start))
                 if self._reduce:
-                    target = assembly.scratch(storage.format, storage.width, rows)
-                uniforms: tuple[Size, ...] = (part * storage.width, number, *starts)
-                for draw, written in zip(draws, (target, *alarms[part : part + 1]), strict=True):
+                    target = builder.scratch(storage.format, storage.width, rows)
+                uniforms = ir.formulas([part * storage.width, number, *starts])
+                for draw, written in zip(draws, (target, *flags[part : part + 1]), strict=True):
                     samplers = tuple(bound.get(texture, texture) for texture in draw.samplers)
                     sizes = uniforms + draw.sizes[len(uniforms) :]
-                    assembly.draws.append(replace(draw, samplers=samplers, targets=(written,), rows=rows, sizes=sizes))
+                    builder.draws.append(replace(draw, samplers=samplers, targets=(written,), rows=used, sizes=sizes))
             textures.append(target)
-        assembly.memory[storage.tensor] = Placed(storage, tuple(textures))
+        builder.memory[storage.tensor] = Placed(storage, tuple(textures))
 
     def _stand_in(self, storage: Storage, pages: int) -> tuple[Tensor, tuple[int, ...]]:
         """A flat tensor that lies in slots as `storage` does in its textures."""
-        side = self._assembly.capabilities.max_texture_size
+        side = self._builder.capabilities.max_texture_size
         tensor = Tensor((pages * side * storage.width * storage.lanes,), storage.tensor.dtype, Primitive())
         slots = tuple(itertools.islice(self._slots, pages))
         like = replace(storage, tensor=tensor, flat=True, height=pages * side, parts=(side,) * pages)
-        self._assembly.memory[tensor] = Placed(like, slots)
+        self._builder.memory[tensor] = Placed(like, slots)
         return tensor, slots
 
     def _choose_windows(self) -> list[_Window]:
         """A tensor is bound whole if that takes no more samplers than one for each of its loads."""
-        memory, loads = self._assembly.memory, ir.loads(self._body)
+        memory, loads = self._builder.memory, ir.loads(self._body)
         counts = Counter(load.value for load in loads)
         whole = {x for x, count in counts.items() if len(memory[x].textures) <= count}
         paged = [load for load in loads if load.value not in whole]
-        spare = self._assembly.capabilities.samplers - sum(len(memory[x].textures) for x in whole) - bool(self._reduce)
+        spare = self._builder.capabilities.samplers - sum(len(memory[x].textures) for x in whole) - bool(self._reduce)
         windows = []
         for load in paged:
             placed = memory[load.value]
@@ -132,8 +132,8 @@ class PagedStep:
         index = ir.unflatten(ir.variable("texel", count) + first, storage.tensor.shape)
         return [window.starts(self._axes, index) for window in self._windows]
 
-    def _shader(self, alarm: int | None) -> Shader:
-        storage, shader = self._storage, self._assembly.shader(alarm)
+    def _shader(self, flag: int | None) -> Shader:
+        storage, shader = self._storage, self._builder.shader(flag)
         first_row, number = shader.uniform(0), shader.uniform(0)
         body, inside = self._windowed([ir.variable(shader.uniform(0), len(w.whole.textures)) for w in self._windows])
         with shader.block("void main()"):

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from glinfer import dtypes, ir
 from glinfer import tensor as T
 from glinfer.ir import Expr, Primitive, Shape, Size, Tensor
-from glinfer_webgl_compat._compile.description import EXACT_IN_FLOAT
 from glinfer_webgl_compat._compile.shader import LONGEST_LOOP
-
-if TYPE_CHECKING:
-    from glinfer_webgl_compat._compile.device import FragmentDevice
+from glinfer_webgl_compat._compile.storage import StoragePolicy
+from glinfer_webgl_compat._program import EXACT_IN_FLOAT
 
 #: So many products of two bytes have an exact sum in float32.
 _EXACT_RUN = 256
@@ -47,9 +44,9 @@ class QuadProduct(Primitive):
         return 2 * ir.product(self.window) * (1 if self.depthwise else self.weights.shape[-2])
 
 
-def suits(tensor: Tensor, device: FragmentDevice) -> bool:
+def suits(tensor: Tensor, policy: StoragePolicy) -> bool:
     """Whether the tuned kernel can do a Conv or a MatMul. Any other is left to its expansion."""
-    if not device.policy.writes_quads or dtypes.compute_type(tensor.dtype) != dtypes.FLOAT32:
+    if not policy.writes_quads or dtypes.compute_type(tensor.dtype) != dtypes.FLOAT32:
         return False
     source = tensor.source
     if isinstance(source, T.Conv):
@@ -65,12 +62,12 @@ def suits(tensor: Tensor, device: FragmentDevice) -> bool:
         groups, x_rows, columns, window = ir.product(batch), rows, tensor.shape[-1], []
     taps, depth, width = ir.product(window), _whole_quads(depth), groups * _whole_quads(columns)
     # A layout may leave up to half of a texture unused.
-    room = min(2 * device.capabilities.max_texture_size**2, 1 << device.capabilities.index_bits)
+    room = min(2 * policy.capabilities.max_texture_size**2, 1 << policy.capabilities.index_bits)
     sizes = (rows * width, x_rows * groups * depth, taps * depth * width)
     return bool(taps * depth <= 4 * LONGEST_LOOP) and all(size <= room for size in sizes)
 
 
-def pack_conv(tensor: Tensor, device: FragmentDevice) -> Tensor:
+def pack_conv(tensor: Tensor, policy: StoragePolicy) -> Tensor:
     conv = tensor.source
     assert isinstance(conv, T.Conv)
     x, weights, groups = conv.x, conv.weights, conv.groups
@@ -88,7 +85,7 @@ def pack_conv(tensor: Tensor, device: FragmentDevice) -> Tensor:
     return T.move_axis(T.reshape(result, (x.shape[0], *conv.space, channels)), -1, 1)
 
 
-def pack_matmul(tensor: Tensor, device: FragmentDevice) -> Tensor:
+def pack_matmul(tensor: Tensor, policy: StoragePolicy) -> Tensor:
     product = tensor.source
     assert isinstance(product, T.MatMul)
     a, b = _matrices(product.a), _matrices(product.b)
@@ -99,14 +96,14 @@ def pack_matmul(tensor: Tensor, device: FragmentDevice) -> Tensor:
     return T.reshape(T.move_axis(_result(source, groups, columns), 1, 0), tensor.shape)
 
 
-def has_too_many_matrices(tensor: Tensor, device: FragmentDevice) -> bool:
-    most = device.options.matmul_max_batch_size
+def has_too_many_matrices(tensor: Tensor, policy: StoragePolicy) -> bool:
+    most = policy.options.matmul_max_batch_size
     return most is not None and bool(ir.product(tensor.shape[:-2]) > most)
 
 
-def split_batch(tensor: Tensor, device: FragmentDevice) -> Tensor:
+def split_batch(tensor: Tensor, policy: StoragePolicy) -> Tensor:
     """Several products, each of at most `matmul_max_batch_size` matrices."""
-    product, most = tensor.source, device.options.matmul_max_batch_size
+    product, most = tensor.source, policy.options.matmul_max_batch_size
     assert isinstance(product, T.MatMul) and most is not None
     a, b = _matrices(product.a), _matrices(product.b)
     count = int(a.shape[0])
@@ -114,16 +111,16 @@ def split_batch(tensor: Tensor, device: FragmentDevice) -> Tensor:
     return T.reshape(T.concat([T.matmul(*piece) for piece in pieces], 0), tensor.shape)
 
 
-def is_exact_in_floats(tensor: Tensor, device: FragmentDevice) -> bool:
+def is_exact_in_floats(tensor: Tensor, policy: StoragePolicy) -> bool:
     """Whether a MatMul is of integers so small, as quantized ones are, that floats can sum long runs of it."""
     product = tensor.source
     assert isinstance(product, T.MatMul)
-    if tensor.dtype != dtypes.INT32 or not device.policy.writes_quads or device.options.half:
+    if tensor.dtype != dtypes.INT32 or not policy.writes_quads or policy.options.half:
         return False
     return _magnitude(product.a) * _magnitude(product.b) * _EXACT_RUN <= EXACT_IN_FLOAT
 
 
-def multiply_in_floats(tensor: Tensor, device: FragmentDevice) -> Tensor:
+def multiply_in_floats(tensor: Tensor, policy: StoragePolicy) -> Tensor:
     """A product of floats for each run of the depth, and then their sum as integers."""
     product = tensor.source
     assert isinstance(product, T.MatMul)

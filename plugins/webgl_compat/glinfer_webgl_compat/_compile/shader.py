@@ -220,14 +220,3 @@ class Shader(Printer):
         for root in roots:
             if root not in varies:
                 self.value(root)
-
-
-def vertex_source(glsl: int) -> str:
-    """The vertex shader of every draw. Only probes use its varying, which some GPUs interpolate coarsely."""
-    words = get_glsl(glsl)
-    return (
-        f"{words.version}\n"
-        f"{words.attribute} vec2 corner;\n"
-        f"{words.varying_vertex} vec2 place;\n\n"
-        "void main() {\n    place = corner;\n    gl_Position = vec4(corner, 0.0, 1.0);\n}\n"
-    )

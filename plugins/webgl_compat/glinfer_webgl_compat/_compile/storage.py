@@ -8,13 +8,12 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from glinfer import dtypes, ir
-from glinfer.dtypes import Array, DType
+from glinfer.dtypes import DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Expr, Shape, Size, Tensor
 from glinfer.layout import Kind, Strategy, find_kind, find_strategy, texture_layout
-from glinfer_webgl_compat._compile.description import Format
-from glinfer_webgl_compat._compile.settings import Capabilities, Options
-from glinfer_webgl_compat._compile.texels import texels_of
+from glinfer_webgl_compat._program import Format, Weights
+from glinfer_webgl_compat._target import Capabilities, Options
 
 #: float32, float16: floats, in channels of that type. rgba8: a float32's bytes. byte: a narrow integer in each channel.
 Encoding: TypeAlias = Literal["float32", "float16", "rgba8", "byte", "uint32", "uint64"]
@@ -89,17 +88,11 @@ class Storage:
             return [ir.unflatten(offset, self.tensor.shape) for (offset,) in indices]
         return [index[len(index) - self.tensor.ndim :] for index in indices]
 
-    def pack(self, array: Array) -> Array:
-        """A constant's texels, [height, width, channels]."""
-        if not self.is_dense:
-            texels = [int(n) for n in self.texel_shape]
-            padding = [(0, t * n - int(size)) for t, n, size in zip(texels, self.block, self.shape, strict=True)]
-            blocks = np.pad(array.reshape([int(n) for n in self.shape]), padding)
-            blocks = blocks.reshape([n for pair in zip(texels, self.block, strict=True) for n in pair])
-            array = blocks.transpose([*range(0, blocks.ndim, 2), *range(1, blocks.ndim, 2)])
-        if self.encoding == "byte":
-            array = array.astype(np.int16) + byte_offset(self.tensor.dtype)
-        return texels_of(array, self.format, self.lanes, self.width, int(self.height))
+    def weights(self, part: int) -> Weights:
+        """How a constant is packed into one of its textures."""
+        assert isinstance(self.tensor.source, Constant)
+        bias = byte_offset(self.tensor.dtype) if self.encoding == "byte" else 0
+        return Weights(self.tensor.source, tuple(map(int, self.shape)), self.block, bias, part * self.width)
 
 
 def byte_offset(dtype: DType) -> int:
@@ -116,7 +109,7 @@ class StoragePolicy:
     """Gives the storage of each tensor, from the context's capabilities and the session's options."""
 
     def __init__(self, capabilities: Capabilities, options: Options) -> None:
-        self._can, self._options = capabilities, options
+        self.capabilities, self.options = capabilities, options
         self._packs = options.pack is not False and (options.layout is None or options.layout.channels > 1)
         self.writes_halves = options.half and capabilities.half_targets
         #: Whether a draw can write four floats to a texel.
@@ -125,7 +118,7 @@ class StoragePolicy:
     def textures_needed(self, tensor: Tensor) -> int:
         """The most textures that a tensor is split over, in whatever order its axes are stored."""
         lanes = 4 if self._packs and self._exact_encoding(tensor.dtype) == "float32" and _is_float(tensor) else 1
-        return max(int(ir.ceil_div(tensor.size, lanes * self._can.max_texture_size**2)), 1)
+        return max(int(ir.ceil_div(tensor.size, lanes * self.capabilities.max_texture_size**2)), 1)
 
     def of_constant(self, tensor: Tensor) -> Storage:
         assert isinstance(tensor.source, Constant)
@@ -133,11 +126,11 @@ class StoragePolicy:
             if dtypes.compute_type(tensor.dtype).itemsize == 1:
                 return self._place(tensor, "byte", _QUADS, flat=not _has_whole_quads(tensor))
             return self._place(tensor, self._exact_encoding(tensor.dtype), _UNPACKED)
-        if not self._can.float_textures:
+        if not self.capabilities.float_textures:
             return self._place(tensor, "rgba8", _UNPACKED)
-        narrow = tensor.source.dtype == dtypes.FLOAT16 and self._can.half_textures
+        narrow = tensor.source.dtype == dtypes.FLOAT16 and self.capabilities.half_textures
         encoding: Encoding = "float16" if narrow else "float32"
-        kind = self._options.layout or (_QUADS if self._packs else _UNPACKED)
+        kind = self.options.layout or (_QUADS if self._packs else _UNPACKED)
         return self._place(tensor, encoding, kind, flat=kind is _QUADS and not _has_whole_quads(tensor))
 
     def of_transfer(self, tensor: Tensor) -> Storage:
@@ -149,11 +142,11 @@ class StoragePolicy:
 
     def of_result(self, tensor: Tensor, *, exact: bool) -> Storage:
         """For what a Map or a Reduce writes. Unless it must be `exact`, half precision may apply."""
-        kind = self._options.layout or _UNPACKED
-        if self._packs and self._options.layout is None:
-            if _has_whole_quads(tensor) or (self._options.pack and tensor.ndim < 2):
+        kind = self.options.layout or _UNPACKED
+        if self._packs and self.options.layout is None:
+            if _has_whole_quads(tensor) or (self.options.pack and tensor.ndim < 2):
                 kind = _QUADS
-            elif self._options.pack:
+            elif self.options.pack:
                 kind = _SQUARES
         encoding = self._exact_encoding(tensor.dtype)
         if _is_float(tensor) and self.writes_halves and not exact and kind.channels == 4:
@@ -171,20 +164,20 @@ class StoragePolicy:
         """One element in each texel, however large the tensor."""
         return self._place(tensor, self._exact_encoding(tensor.dtype), _UNPACKED, may_pack=False)
 
-    def of_alarm(self, tensor: Tensor) -> Storage:
+    def of_overflow_flag(self, tensor: Tensor) -> Storage:
         return self._place(tensor, "rgba8", _UNPACKED)
 
     def _exact_encoding(self, dtype: DType) -> Encoding:
-        if self._can.glsl != 1 and not dtypes.is_float(dtype):
+        if self.capabilities.glsl != 1 and not dtypes.is_float(dtype):
             return "uint64" if dtype.itemsize == 8 else "uint32"
-        return "float32" if self._can.float_targets else "rgba8"
+        return "float32" if self.capabilities.float_targets else "rgba8"
 
     def _place(
         self, tensor: Tensor, encoding: Encoding, kind: Kind, *, flat: bool = False, may_pack: bool = True
     ) -> Storage:
-        if tensor.size > 1 << self._can.index_bits:
-            raise UnsupportedError(f"{_named(tensor)} has more elements than {self._can.index_bits}-bit indices reach")
-        side, asked = self._can.max_texture_size, self._options.layout_strategy
+        if tensor.size > 1 << (bits := self.capabilities.index_bits):
+            raise UnsupportedError(f"{_named(tensor)} has more elements than {bits}-bit indices reach")
+        side, asked = self.capabilities.max_texture_size, self.options.layout_strategy
         shape = _laid_out_shape(tensor, kind, flat)
         strategies: list[Strategy] = [_WHOLE_ROWS]
         if asked is not None and (asked.symbolic or all(isinstance(n, int) for n in shape)):
@@ -198,7 +191,7 @@ class StoragePolicy:
         return self._split(tensor, encoding, _QUADS if has_lanes and may_pack else _UNPACKED)
 
     def _split(self, tensor: Tensor, encoding: Encoding, kind: Kind) -> Storage:
-        side = self._can.max_texture_size
+        side = self.capabilities.max_texture_size
         height = ir.ceil_div(tensor.size, kind.channels * side)
         full = int(ir.ceil_div(height, side)) - 1
         if full >= _MAX_PARTS:
@@ -207,7 +200,11 @@ class StoragePolicy:
         return Storage(tensor, encoding, self._format(encoding, kind), kind, True, side, height, parts)
 
     def _format(self, encoding: Encoding, kind: Kind) -> Format:
-        return "r32f" if encoding == "float32" and kind.channels == 1 and self._can.glsl != 1 else _FORMATS[encoding]
+        return (
+            "r32f"
+            if encoding == "float32" and kind.channels == 1 and self.capabilities.glsl != 1
+            else _FORMATS[encoding]
+        )
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from glinfer import dtypes, ir
 from glinfer.backend import Step
 from glinfer.ir import Expr, Primitive, Size, Tensor
-from glinfer_webgl_compat._compile.assembly import Assembly
 from glinfer_webgl_compat._compile.bands import count_bands, fetches_per_fragment, slides
+from glinfer_webgl_compat._compile.builder import ProgramBuilder
 from glinfer_webgl_compat._compile.generic import emit_elements, emit_epilogue, merge_bands
 from glinfer_webgl_compat._compile.products import QuadProduct
 from glinfer_webgl_compat._compile.shader import Shader
@@ -32,48 +32,48 @@ class _Term:
     weights: list[list[Expr]]
 
 
-def emit_product(step: Step, assembly: Assembly) -> None:
-    if step.epilogue is None or _can_fuse(step.epilogue.body, assembly):
-        _emit(step, assembly, step.output)
+def emit_product(step: Step, builder: ProgramBuilder) -> None:
+    if step.epilogue is None or _can_fuse(step.epilogue.body, builder):
+        _emit(step, builder, step.output)
         return
     sums = Tensor(step.output.shape, dtypes.FLOAT32, Primitive())
-    _emit(step, assembly, sums)
-    emit_epilogue(assembly, step, sums)
+    _emit(step, builder, sums)
+    emit_epilogue(builder, step, sums)
 
 
-def _can_fuse(epilogue: Expr, assembly: Assembly) -> bool:
+def _can_fuse(epilogue: Expr, builder: ProgramBuilder) -> bool:
     """Whether the epilogue is small, reads no split tensor, gives floats, and needs no watch on its integers."""
-    if any(len(assembly.memory[load.value].storage.parts) > 1 for load in ir.loads(epilogue)):
+    if any(len(builder.memory[load.value].storage.parts) > 1 for load in ir.loads(epilogue)):
         return False
-    trial = assembly.shader()
+    trial = builder.shader()
     trial.value(epilogue)
     is_small = len(ir.walk(epilogue)) <= _MAX_EPILOGUE_NODES
     return is_small and epilogue.dtype == dtypes.FLOAT32 and not trial.may_be_inexact
 
 
-def _emit(step: Step, assembly: Assembly, output: Tensor) -> None:
-    if output not in assembly.halves and not assembly.capabilities.float_targets:
-        _emit_singly(step, assembly, output)
+def _emit(step: Step, builder: ProgramBuilder, output: Tensor) -> None:
+    if output not in builder.halves and not builder.capabilities.float_targets:
+        _emit_singly(step, builder, output)
         return
     product: QuadProduct = step.primitive
-    bands = count_bands(step, assembly)
+    bands = count_bands(step, builder)
     one_band = Tensor((ir.ceil_div(output.shape[0], bands), output.shape[1]), output.dtype, Primitive())
-    storage = assembly.policy.of_product(one_band, exact=output not in assembly.halves)
+    storage = builder.policy.of_product(one_band, exact=output not in builder.halves)
     while True:
-        shader = assembly.shader()
+        shader = builder.shader()
         _print_main(shader, step, storage, bands, with_epilogue=output is step.output)
         awkward = [x for x in step.inputs if x in shader.bands_mixed]
-        if not awkward and len(shader.samplers) > assembly.capabilities.samplers:
-            awkward = [x for x in step.inputs if assembly.memory[x].bands > 1][:1]
+        if not awkward and len(shader.samplers) > builder.capabilities.samplers:
+            awkward = [x for x in step.inputs if builder.memory[x].bands > 1][:1]
         if not awkward:
             break
-        merge_bands(assembly, awkward, step)
+        merge_bands(builder, awkward, step)
     title = f"{'Depthwise product' if product.depthwise else 'Product'}: {bands} x 4 results for each fragment"
-    targets = assembly.place_bands(output, storage, bands).textures
-    assembly.draw(step, shader, title, targets, storage.height, fetches_per_fragment(product, bands))
+    targets = builder.place_bands(output, storage, bands).textures
+    builder.draw(step, shader, title, targets, storage.height, fetches_per_fragment(product, bands))
 
 
-def _emit_singly(step: Step, assembly: Assembly, output: Tensor) -> None:
+def _emit_singly(step: Step, builder: ProgramBuilder, output: Tensor) -> None:
     """An exact result, where only halves can be written four at a time: a fragment keeps one lane of its quad."""
 
     def compute(shader: Shader, indices: Sequence[Sequence[Expr]]) -> list[Expr]:
@@ -84,9 +84,9 @@ def _emit_singly(step: Step, assembly: Assembly, output: Tensor) -> None:
             value = ir.apply("where", column % 4 == n, ir.placeholder(f"{sums}.{lane}", dtypes.FLOAT32), value)
         return [step.result((row, column), value) if output is step.output else value]
 
-    merge_bands(assembly, step.inputs, step)
-    storage = assembly.policy.of_single(output)
-    emit_elements(assembly, step, storage, compute, "Product", fetches_per_fragment(step.primitive, 1))
+    merge_bands(builder, step.inputs, step)
+    storage = builder.policy.of_single(output)
+    emit_elements(builder, step, storage, compute, "Product", fetches_per_fragment(step.primitive, 1))
 
 
 def _print_main(shader: Shader, step: Step, storage: Storage, bands: int, with_epilogue: bool) -> None:

@@ -1,27 +1,29 @@
 """Turns a model into the files of an export. `runtime.mjs` reads what is described here."""
 
+import functools
 import hashlib
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 from typing import Any
 
-import numpy as np
-
-from glinfer import dtypes
-from glinfer.backend import DeviceTensor
+from glinfer import InferenceSession, dtypes
+from glinfer.aot import compile_model
+from glinfer.backend import DeviceInfo
 from glinfer.dtypes import Array
-from glinfer.ir import Size
-from glinfer_webgl_compat._compile.description import Draw, Texture, Transfer
-from glinfer_webgl_compat._compile.settings import Capabilities
+from glinfer.errors import UnsupportedError
+from glinfer.program import Argument, Call, CompiledModel, Computed, Plan, RangeCheck, TensorType
+from glinfer_webgl_compat._compile.device import FragmentDevice
 from glinfer_webgl_compat._export.folder import FORMAT_VERSION
-from glinfer_webgl_compat._export.interface import declare, type_name
-from glinfer_webgl_compat._export.recording import Call, Placeholder, RangeCheck, Recording, record
+from glinfer_webgl_compat._export.interface import declare, input_types, type_name
+from glinfer_webgl_compat._program import Draw, Program, Texture, Transfer
+from glinfer_webgl_compat._target import Capabilities, Options
+from glinfer_webgl_compat._texels import packed_weights
 
 _log = logging.getLogger("glinfer")
 
@@ -37,6 +39,8 @@ def bundle(
 ) -> dict[str, bytes]:
     """The contents of an export's files, by name."""
     best = Capabilities(glsl=1) if target == "webgl1" else Capabilities(glsl=2, index_bits=31)
+    with InferenceSession(model, "numpy") as session:
+        inputs = input_types(session, shapes)
     shared = _Shared()
     variants: list[dict[str, Any]] = []
     used = math.inf
@@ -45,23 +49,23 @@ def bundle(
             continue
         capabilities = replace(best, render_targets=count).lowered(limits)
         _log.debug("planning for %d render targets", capabilities.render_targets)
-        recording = record(model, target, capabilities, shapes)
-        variants.append(_Variant(recording, shared).describe())
-        used = _most_targets(recording)
+        compiled = _compiled(model, target, capabilities, inputs)
+        variants.append(_Variant(compiled, shared).describe())
+        used = _most_targets(compiled)
     weights = shared.weights()
     plan = {
         "format": FORMAT_VERSION,
         "target": target,
         "weights": {"bytes": len(weights), "fingerprint": list(weights[:_FINGERPRINT_BYTES])},
-        "inputs": _signature(recording.inputs),
-        "outputs": _signature(recording.outputs),
+        "inputs": _signature(compiled.inputs),
+        "outputs": _signature(compiled.outputs),
         "shaders": list(shared.shaders),
         "variants": variants,
     }
     # With no "<" in it, a name cannot end a script element that the module is pasted into.
     literal = json.dumps(plan, separators=(",", ":")).replace("</", "\\u003c/").replace("<!", "\\u003c!")
     declarations = Template(_resource("model.d.mts")).substitute(
-        inputs=declare(recording.inputs, "Feed"), outputs=declare(recording.outputs, "Tensor")
+        inputs=declare(compiled.inputs, "Feed"), outputs=declare(compiled.outputs, "Tensor")
     )
     return {
         "weights.bin": weights,
@@ -75,12 +79,22 @@ def _resource(name: str) -> str:
     return files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _most_targets(recording: Recording) -> int:
-    calls = [action for action in recording.actions if isinstance(action, Call)]
-    return max((len(draw.targets) for call in calls for draw in call.description.draws), default=1)
+def _compiled(model: Path, target: str, capabilities: Capabilities, inputs: Mapping[str, TensorType]) -> CompiledModel:
+    device = FragmentDevice(DeviceInfo(target, 0, "a browser", "integrated"), capabilities, Options())
+    try:
+        compiled = compile_model(model, device, inputs)
+        if not all(isinstance(instruction, Call) for instruction in compiled.main.instructions):
+            raise UnsupportedError("a branch or a loop's length depends on the data, and an export's are fixed")
+    except UnsupportedError as error:
+        raise UnsupportedError(f"the model cannot be exported to {target}: {error}") from error
+    return compiled
 
 
-def _signature(tensors: Mapping[str, DeviceTensor]) -> list[dict[str, Any]]:
+def _most_targets(model: CompiledModel) -> int:
+    return max((len(draw.targets) for plan in model.plans if plan.program for draw in plan.program.draws), default=1)
+
+
+def _signature(tensors: Mapping[str, TensorType]) -> list[dict[str, Any]]:
     return [{"name": name, "type": type_name(x.dtype), "dims": x.shape} for name, x in tensors.items()]
 
 
@@ -115,86 +129,95 @@ class _Shared:
 
 
 class _Variant:
-    """A recording as JSON. Its values are numbered, from the model's inputs on."""
+    """A compiled model of fixed sizes as JSON. Its values are numbered, from the model's inputs on."""
 
-    def __init__(self, recording: Recording, shared: _Shared) -> None:
-        self._recording, self._shared = recording, shared
-        self._values = {tensor: number for number, tensor in enumerate(recording.inputs.values())}
+    def __init__(self, model: CompiledModel, shared: _Shared) -> None:
+        self._model, self._shared = model, shared
+        self._values = {value: number for number, value in enumerate(model.main.inputs)}
+        self._made = len(self._values)
         self._constants: list[dict[str, Any]] = []
         self._textures: list[dict[str, Any]] = []
         self._weight_textures: dict[str, int] = {}
-        self._plans: list[dict[str, Any]] = []
-        self._plan_numbers: dict[tuple[int, tuple[int, ...]], int] = {}
 
     def describe(self) -> dict[str, Any]:
-        actions = [self._action(action) for action in self._recording.actions]
-        outputs = [self._value(tensor) for tensor in self._recording.outputs.values()]
+        model = self._model
+        plans = [plan.program and self._program(plan.program) for plan in model.plans]
+        calls = [call for call in model.main.instructions if isinstance(call, Call)]
+        actions = [action for call in calls for action in self._actions(call, model.plans[call.plan])]
+        numbers = {n: rank for rank, n in enumerate(n for n, plan in enumerate(plans) if plan)}
         return {
             "textures": self._textures,
-            "plans": self._plans,
+            "plans": list(filter(None, plans)),
+            "actions": [
+                action | {"plan": numbers[action["plan"]]} if "plan" in action else action for action in actions
+            ],
+            "outputs": list(map(self._value, model.main.outputs)),
             "constants": self._constants,
-            "actions": actions,
-            "outputs": outputs,
         }
 
-    def _value(self, tensor: Array | DeviceTensor) -> int:
-        """The number of a value. Constants have the negative ones: -1 is the first."""
-        if isinstance(tensor, Placeholder):
-            return self._values.setdefault(tensor, len(self._values))
-        array = np.asarray(tensor).astype(dtypes.compute_type(tensor.dtype))
-        self._constants.append({"type": type_name(array.dtype), "data": self._shared.store(lambda: array)})
-        return -len(self._constants)
+    def _value(self, value: int) -> int:
+        """The runtime's number for one of the model's values. Constants have the negative ones: -1 is the first."""
+        if value not in self._values:
+            constant = self._model.constants[value]
+            array = constant.read().astype(dtypes.compute_type(constant.dtype))
+            self._constants.append({"type": type_name(array.dtype), "data": self._shared.store(lambda: array)})
+            self._values[value] = -len(self._constants)
+        return self._values[value]
 
-    def _action(self, action: Call | RangeCheck) -> dict[str, Any]:
-        if isinstance(action, RangeCheck):
-            return {"check": self._value(action.tensor), "label": action.label, "low": action.low, "high": action.high}
-        key = id(action.description), action.symbols
-        if key not in self._plan_numbers:
-            self._plan_numbers[key] = len(self._plans)
-            self._plans.append(self._plan(action))
-        return {
-            "plan": self._plan_numbers[key],
-            "inputs": [self._value(tensor) for tensor in action.inputs],
-            "outputs": [self._value(tensor) for tensor in action.outputs],
-        }
+    def _actions(self, call: Call, plan: Plan) -> Iterator[dict[str, Any]]:
+        """A call's checks of its inputs, its run, and its checks of what that computed."""
+        for check in plan.checks:
+            if isinstance(check.indices, Argument):
+                yield _check(check, self._value(call.inputs[check.indices.position]))
+        if plan.program is not None:
+            outputs = range(self._made, self._made + len(plan.program.outputs))
+            self._made = outputs.stop
+            yield {
+                "plan": call.plan,
+                "inputs": [self._value(call.inputs[n]) for n in plan.arguments],
+                "outputs": [*outputs],
+            }
+            yield from (_check(c, outputs[c.indices.position]) for c in plan.checks if isinstance(c.indices, Computed))
+            results = zip(call.outputs, plan.results, strict=True)
+            self._values |= {value: outputs[x.position] for value, x in results if isinstance(x, Computed)}
 
-    def _plan(self, call: Call) -> dict[str, Any]:
-        description = call.description
-
-        def fixed(*sizes: Size) -> tuple[int, ...]:
-            return tuple(call.schedule.guards.evaluator(sizes)(*call.symbols))
-
-        numbers = [self._texture(texture, *fixed(texture.height)) for texture in description.textures]
+    def _program(self, program: Program) -> dict[str, Any]:
+        numbers = list(map(self._texture, program.textures))
 
         def transfer(x: Transfer) -> dict[str, Any]:
             layout = {"format": x.format, "lanes": x.lanes, "width": x.width}
-            parts = [(numbers[texture], *fixed(rows)) for texture, rows in x.textures]
-            return {"name": x.name, "type": type_name(x.dtype), "dims": fixed(*x.shape), "parts": parts, **layout}
+            parts = [(numbers[texture], rows) for texture, rows in x.textures]
+            return {"name": x.name, "type": type_name(x.dtype), "dims": x.shape, "parts": parts, **layout}
 
         def draw(x: Draw) -> dict[str, Any]:
             return {
-                "label": ", ".join(x.step.origin) if x.step else "",
-                "shader": self._shared.shader(x.source),
+                "label": program.label(x),
+                "shader": self._shared.shader(program.shaders[x.shader]),
                 "samplers": [numbers[texture] for texture in x.samplers],
                 "targets": [numbers[texture] for texture in x.targets],
-                "box": fixed(x.width, x.rows),
-                "sizes": fixed(*x.sizes),
-                "cost": fixed(x.cost)[0],
+                "box": (x.width, x.rows),
+                "sizes": x.sizes,
+                "cost": x.cost,
             }
 
         return {
-            "vertex": self._shared.shader(description.vertex_source),
-            "inputs": [transfer(x) for x in description.inputs],
-            "draws": [draw(x) for x in description.draws],
-            "alarms": [(numbers[x.texture], x.width, *fixed(x.rows)) for x in description.alarms],
-            "outputs": [transfer(x) for x in description.outputs],
+            "vertex": self._shared.shader(program.vertex_source),
+            "inputs": [transfer(x) for x in program.inputs],
+            "draws": [draw(x) for x in program.draws],
+            "overflowFlags": [(numbers[x.texture], x.width, x.rows) for x in program.overflow_flags],
+            "outputs": [transfer(x) for x in program.outputs],
         }
 
-    def _texture(self, texture: Texture, height: int) -> int:
+    def _texture(self, texture: Texture) -> int:
         number = len(self._textures)
-        if texture.key is not None:
+        if texture.weights is not None:
             number = self._weight_textures.setdefault(texture.key, number)
         if number == len(self._textures):
-            data = {} if texture.data is None else {"data": self._shared.store(texture.data, texture.key)}
-            self._textures.append({"format": texture.format, "width": texture.width, "height": height, **data})
+            self._textures.append({"format": texture.format, "width": texture.width, "height": texture.height})
+            if texture.weights is not None:
+                self._textures[-1]["data"] = self._shared.store(functools.partial(packed_weights, texture), texture.key)
         return number
+
+
+def _check(check: RangeCheck, value: int) -> dict[str, Any]:
+    return {"check": value, "label": check.node, "low": check.low, "high": check.high}

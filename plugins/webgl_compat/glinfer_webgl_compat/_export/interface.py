@@ -7,14 +7,12 @@ from collections.abc import Mapping
 from onnx import TensorProto
 
 from glinfer import InferenceSession, dtypes
-from glinfer.backend import DeviceTensor
 from glinfer.dtypes import DType
 from glinfer.errors import InputError, UnsupportedError
+from glinfer.program import TensorType
 
 
-def input_types(
-    session: InferenceSession, shapes: Mapping[str, tuple[int, ...]]
-) -> dict[str, tuple[tuple[int, ...], DType]]:
+def input_types(session: InferenceSession, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, TensorType]:
     """Each input's shape and type. A named axis that is given for one input holds for the others."""
     inputs = {value.name: value for value in session.get_inputs()}
     if unknown := [name for name in shapes if name not in inputs]:
@@ -35,7 +33,7 @@ def input_types(
             axes = ",".join("?" if axis is None else str(axis) for axis in value.shape)
             raise InputError(f"the shape of the input {name!r} is not fixed: give numbers in --shape {name}={axes}")
         element = TensorProto.DataType.Value(value.type.removeprefix("tensor(").removesuffix(")").upper())
-        types[name] = tuple(size or 0 for size in sizes), dtypes.from_onnx(element)
+        types[name] = TensorType(dtypes.from_onnx(element), tuple(size or 0 for size in sizes))
     return types
 
 
@@ -44,7 +42,7 @@ def type_name(dtype: DType) -> str:
     return str(dtypes.compute_type(dtype))
 
 
-def declare(tensors: Mapping[str, DeviceTensor], generic: str) -> str:
+def declare(tensors: Mapping[str, TensorType], generic: str) -> str:
     """The members of a TypeScript interface."""
     lines = []
     for name, tensor in tensors.items():

@@ -204,7 +204,7 @@ class Device {
       inputs: plan.inputs.map((transfer) => this.staged(transfer, "written")),
       draws: plan.draws.map((draw) => this.resolve(draw)),
       outputs: plan.outputs.map((transfer) => this.staged(transfer, "read")),
-      alarms: plan.alarms,
+      overflowFlags: plan.overflowFlags,
     }));
     gl.bindBuffer(gl.ARRAY_BUFFER, this.create("Buffer"));
     gl.bufferData(gl.ARRAY_BUFFER, new Float32Array([-1, -1, 1, -1, -1, 1, 1, 1]), gl.STATIC_DRAW);
@@ -369,17 +369,17 @@ class Device {
     return Object.fromEntries(outputs);
   }
 
-  replay({ inputs, draws, alarms, outputs }, values) {
+  replay({ inputs, draws, overflowFlags, outputs }, values) {
     const { gl } = this;
     inputs.forEach((transfer, n) => this.upload(transfer, values[n]));
-    for (const [texture, width, rows] of alarms) {
+    for (const [texture, width, rows] of overflowFlags) {
       gl.bindFramebuffer(gl.FRAMEBUFFER, this.framebuffer([texture]));
       gl.scissor(0, 0, width, rows);
       gl.clear(gl.COLOR_BUFFER_BIT);
     }
     this.fetches = 0;
     for (const draw of draws) this.draw(draw);
-    for (const alarm of alarms) this.checkAlarm(alarm, draws);
+    for (const flag of overflowFlags) this.checkOverflow(flag, draws);
     return outputs.map((transfer) => this.download(transfer));
   }
 
@@ -416,7 +416,7 @@ class Device {
     }
   }
 
-  checkAlarm([texture, width, rows], draws) {
+  checkOverflow([texture, width, rows], draws) {
     const { gl } = this;
     const texels = new Uint32Array(width * rows);
     gl.bindFramebuffer(gl.FRAMEBUFFER, this.framebuffer([texture]));

@@ -14,10 +14,10 @@ import numpy as np
 from glinfer.dtypes import Array
 from glinfer.errors import BackendError
 from glinfer_opengl import Context
-from glinfer_webgl_compat._compile.description import CORNERS, OPAQUE, Format
-from glinfer_webgl_compat._compile.shader import vertex_source
-from glinfer_webgl_compat._compile.texels import CHANNELS
+from glinfer_webgl_compat._glsl import vertex_source
+from glinfer_webgl_compat._program import CORNERS, OPAQUE, Format
 from glinfer_webgl_compat._runtime import gl as GL
+from glinfer_webgl_compat._texels import CHANNELS
 
 _log = logging.getLogger("glinfer")
 #: How many programs that no plan uses are kept, in case one is wanted again.
@@ -47,7 +47,7 @@ class GLTexture:
 
 
 @dataclass(eq=False)
-class Program:
+class GLProgram:
     """A linked fragment shader. `sizes` and `scales` are the locations of its uniforms of those names."""
 
     name: int
@@ -64,7 +64,8 @@ class Driver:
         self.gl = gl = context.gl
         self.glsl, self.renderer, self.check = glsl, context.renderer, context.check
         self.is_es2 = context.version.is_es and context.version.major == 2
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[str, GLProgram] = {}
+        self.compiled = 0
         self._idle: OrderedDict[str, None] = OrderedDict()
         gl.suffixes["DrawBuffers"] = "EXT" if self.is_es2 else ""
         self.max_side = min(gl.integer(GL.MAX_TEXTURE_SIZE), gl.integer(GL.MAX_VIEWPORT_DIMS))
@@ -143,7 +144,7 @@ class Driver:
         return pixels
 
     def draw(
-        self, program: Program, samplers: Sequence[GLTexture], sizes: Sequence[int], box: tuple[int, int, int, int]
+        self, program: GLProgram, samplers: Sequence[GLTexture], sizes: Sequence[int], box: tuple[int, int, int, int]
     ) -> None:
         """Shade a box of the bound framebuffer."""
         gl = self.gl
@@ -165,16 +166,17 @@ class Driver:
         self.draw(program, samplers, sizes, box)
         self.release(program)
 
-    def acquire(self, source: str, purpose: str) -> Program:
+    def acquire(self, source: str, purpose: str) -> GLProgram:
         """Get the program of a fragment shader, compiling it if need be. Give it back with `release`."""
         if source not in self._programs:
             _log.debug("compiling the shader for %s", purpose)
             self._programs[source] = self._link(source, purpose)
+            self.compiled += 1
         self._idle.pop(source, None)
         self._programs[source].users += 1
         return self._programs[source]
 
-    def release(self, program: Program) -> None:
+    def release(self, program: GLProgram) -> None:
         program.users -= 1
         if not program.users:
             self._idle[program.source] = None
@@ -192,7 +194,7 @@ class Driver:
         self._require("Shader", shader, GL.COMPILE_STATUS, f"compiling the shader for {purpose}")
         return shader
 
-    def _link(self, source: str, purpose: str) -> Program:
+    def _link(self, source: str, purpose: str) -> GLProgram:
         gl = self.gl
         with contextlib.ExitStack() as cleanup:
             fragment = self._shader(GL.FRAGMENT_SHADER, source, purpose)
@@ -213,7 +215,7 @@ class Driver:
             gl.Uniform1i(location, unit)
         for location in locations("opaque"):
             gl.Uniform4f(location, *OPAQUE)
-        return Program(name, source, locations("size"), locations("scale"))
+        return GLProgram(name, source, locations("size"), locations("scale"))
 
     def _require(self, kind: Literal["Shader", "Program"], name: int, status: int, doing: str) -> None:
         """If a shader did not compile or a program did not link, delete it and raise with the driver's log."""

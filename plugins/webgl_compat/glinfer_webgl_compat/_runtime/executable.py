@@ -1,4 +1,4 @@
-"""Replays a description."""
+"""A Program, loaded. A run uploads the inputs, makes the draws, and reads the outputs."""
 
 import math
 import time
@@ -7,52 +7,51 @@ from typing import Any
 
 import numpy as np
 
-from glinfer import ir
-from glinfer.backend import DeviceTensor, Executable, Step
+from glinfer.backend import DeviceTensor, ProgramExecutable
 from glinfer.codegen import comment_text
 from glinfer.dtypes import Array
-from glinfer.errors import UnsupportedError
-from glinfer.ir import Guards, Size, Sym
-from glinfer_webgl_compat._compile.description import EXACT_IN_FLOAT, Description, Draw, Transfer
-from glinfer_webgl_compat._compile.texels import elements_of, texels_of
+from glinfer.errors import BackendError, UnsupportedError
+from glinfer.program import Formula, evaluator
+from glinfer_webgl_compat._program import EXACT_IN_FLOAT, VERSION, Draw, Program, Transfer
 from glinfer_webgl_compat._runtime import gl as GL
 from glinfer_webgl_compat._runtime.contexts import Context
-from glinfer_webgl_compat._runtime.driver import GLTexture, Program
+from glinfer_webgl_compat._runtime.driver import GLProgram, GLTexture
 from glinfer_webgl_compat._runtime.memory import Memory
 from glinfer_webgl_compat._runtime.tensors import TextureTensor
+from glinfer_webgl_compat._texels import elements_of, texels_of
 
 #: The most fetches in one submission: a fraction of a second on a slow GPU, and so within a desktop's watchdog.
 FETCHES_PER_FLUSH = 1 << 27
 _INEXACT = f"WebGL 1 holds integers exactly only up to {EXACT_IN_FLOAT:,}, so use the backend webgl2 or gl33"
 
 
-class Replay(Executable):
-    """Weights and programs are made at once, and the other textures when a run needs them."""
+class FragmentExecutable(ProgramExecutable):
+    """Weights and shaders are loaded at once, and scratch textures when a run needs them."""
 
-    def __init__(
-        self, plan: Description, guards: Guards, context: Context, memory: Memory, keep_textures: bool
-    ) -> None:
-        self._plan, self._context, self._memory, self._keep_textures = plan, context, memory, keep_textures
+    def __init__(self, program: Program, context: Context, memory: Memory, keep_textures: bool) -> None:
+        if program.version != VERSION:
+            raise BackendError(f"the program is of version {program.version}, and this runtime reads version {VERSION}")
+        self.program, self._context, self._memory, self._keep_textures = program, context, memory, keep_textures
         self._driver = context.driver
-        self._programs: list[Program] = []
+        self._shaders: list[GLProgram] = []
         self._textures: dict[int, GLTexture] = {}
         self._framebuffers: dict[tuple[int, ...], int] = {}
-        self._labels = [", ".join(draw.step.origin) if draw.step else "an output" for draw in plan.draws]
+        self._labels = list(map(program.label, program.draws))
         self._purposes = {
             texture: label
-            for draw, label in zip(reversed(plan.draws), reversed(self._labels), strict=True)
+            for draw, label in zip(reversed(program.draws), reversed(self._labels), strict=True)
             for texture in (*draw.samplers, *draw.targets)
         }
-        symbolic = {ir.size_key(size): size for size in _sizes_in(plan) if isinstance(size, Sym)}
-        self._keys, self._evaluate = list(symbolic), guards.evaluator(symbolic.values())
-        self._values: dict[Any, int] = {}
+        self._formulas = list(dict.fromkeys(size for size in _sizes_in(program) if not isinstance(size, int)))
+        self._evaluate = evaluator(self._formulas)
+        self._values: dict[Formula, int] = {}
         self._allocated_for: tuple[int, ...] | None = None
         self.is_closed = False
         try:
-            for draw, label in zip(plan.draws, self._labels, strict=True):
-                self._programs.append(self._driver.acquire(draw.source, label))
-            for number, texture in enumerate(plan.textures):
-                if texture.data is not None:
+            for draw, label in zip(program.draws, self._labels, strict=True):
+                self._shaders.append(self._driver.acquire(program.shaders[draw.shader], label))
+            for number, texture in enumerate(program.textures):
+                if texture.weights is not None:
                     self._textures[number] = memory.acquire_weights(texture, f"the weights of {self._purpose(number)}")
         except BaseException:
             self.close()
@@ -61,15 +60,15 @@ class Replay(Executable):
     def run(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor], keep: Sequence[bool]) -> list[Any]:
         try:
             self._draw_all(symbols, inputs)
-            self._check_alarms()
-            outputs = [self._output(output, kept) for output, kept in zip(self._plan.outputs, keep, strict=True)]
+            self._check_overflow_flags()
+            outputs = [self._output(output, kept) for output, kept in zip(self.program.outputs, keep, strict=True)]
             self._driver.check("reading the outputs")
             return outputs
         finally:
             if not self._keep_textures:
                 self._free_scratch()
 
-    def profile(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> list[tuple[Step, float]]:
+    def step_seconds(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> dict[int, float]:
         times: list[float] = []
 
         def mark() -> None:
@@ -77,27 +76,30 @@ class Replay(Executable):
             times.append(time.perf_counter())
 
         self._draw_all(symbols, inputs, mark)
-        seconds: dict[Step, float] = {}
-        for draw, start, end in zip(self._plan.draws, times, times[1:], strict=False):
+        seconds: dict[int, float] = {}
+        for draw, start, end in zip(self.program.draws, times, times[1:], strict=False):
             if draw.step is not None:
                 seconds[draw.step] = seconds.get(draw.step, 0) + end - start
-        return list(seconds.items())
+        return seconds
 
-    def sources(self) -> list[tuple[Step, str, str]]:
-        """Programs are shared by their text, so the nodes' names are added only here."""
-        shaders = dict.fromkeys((draw.step, draw.source) for draw in self._plan.draws)
-        return [(step, "frag", _headed(source, step)) for step, source in shaders if step is not None]
+    def step_sources(self) -> list[tuple[int, str, str]]:
+        # Shaders are shared by their text, so the nodes' names are added only here.
+        program = self.program
+        used = dict.fromkeys((draw.step, draw.shader) for draw in program.draws)
+        return [
+            (step, "frag", _headed(program.shaders[n], program.origins[step])) for step, n in used if step is not None
+        ]
 
     def close(self) -> None:
         self.is_closed = True
         self._free_scratch()
         while self._textures:
-            self._memory.release_weights(self._plan.textures[self._textures.popitem()[0]].key or "")
-        while self._programs:
-            self._driver.release(self._programs.pop())
+            self._memory.release_weights(self.program.textures[self._textures.popitem()[0]].key)
+        while self._shaders:
+            self._driver.release(self._shaders.pop())
 
-    def _size(self, size: Size) -> int:
-        return self._values[size.key] if isinstance(size, Sym) else size
+    def _size(self, size: Formula) -> int:
+        return size if isinstance(size, int) else self._values[size]
 
     def _purpose(self, texture: int) -> str:
         return self._purposes.get(texture, "an input")
@@ -107,23 +109,23 @@ class Replay(Executable):
     ) -> None:
         gl, size = self._driver.gl, self._size
         self._allocate(symbols)
-        for wanted, value in zip(self._plan.inputs, inputs, strict=True):
+        for wanted, value in zip(self.program.inputs, inputs, strict=True):
             self._feed(wanted, value)
-        for alarm in self._plan.alarms:
-            self._bind((alarm.texture,))
-            gl.Scissor(0, 0, alarm.width, size(alarm.rows))
+        for flag in self.program.overflow_flags:
+            self._bind((flag.texture,))
+            gl.Scissor(0, 0, flag.width, size(flag.rows))
             gl.Clear(GL.COLOR_BUFFER_BIT)
         self._driver.check("uploading the inputs")
         mark()
         pending = 0
-        for draw, program, label in zip(self._plan.draws, self._programs, self._labels, strict=True):
+        for draw, shader, label in zip(self.program.draws, self._shaders, self._labels, strict=True):
             self._bind(draw.targets)
             samplers, sizes = [self._textures[n] for n in draw.samplers], [size(n) for n in draw.sizes]
             for box, fetches in self._pieces(draw):
                 if pending and pending + fetches > FETCHES_PER_FLUSH:
                     gl.Flush()
                     pending = 0
-                self._driver.draw(program, samplers, sizes, box)
+                self._driver.draw(shader, samplers, sizes, box)
                 pending += fetches
             self._driver.check(f"running {label}")
             mark()
@@ -140,16 +142,16 @@ class Replay(Executable):
         if symbols == self._allocated_for:
             return
         self._allocated_for = None
-        self._values = dict(zip(self._keys, self._evaluate(*symbols), strict=True))
-        heights = {n: self._size(wanted.height) for n, wanted in enumerate(self._plan.textures) if wanted.data is None}
+        self._values = dict(zip(self._formulas, self._evaluate(*symbols), strict=True))
+        heights = {n: self._size(wanted.height) for n, wanted in enumerate(self.program.textures) if not wanted.weights}
         # Room to grow, so that a length which rises a little on each run does not allocate each time.
         outgrown = any(n in self._textures and self._textures[n].height < height for n, height in heights.items())
         if outgrown:
             self._free_scratch()
         try:
             for n, height in heights.items():
-                wanted = self._plan.textures[n]
-                if outgrown and isinstance(wanted.height, Sym):
+                wanted = self.program.textures[n]
+                if outgrown and not isinstance(wanted.height, int):
                     height = min(height + height // 4, self._driver.max_side)
                 if n not in self._textures:
                     self._textures[n] = self._memory.allocate(wanted.format, wanted.width, height, self._purpose(n))
@@ -162,7 +164,7 @@ class Replay(Executable):
         self._allocated_for = None
         while self._framebuffers:
             self._driver.gl.delete("Framebuffers", self._framebuffers.popitem()[1])
-        for number in [n for n in self._textures if self._plan.textures[n].data is None]:
+        for number in [n for n in self._textures if self.program.textures[n].weights is None]:
             self._memory.free(self._textures.pop(number))
 
     def _bind(self, targets: tuple[int, ...]) -> None:
@@ -187,11 +189,11 @@ class Replay(Executable):
             self._driver.upload(self._textures[number], texels[:rows])
             texels = texels[rows:]
 
-    def _check_alarms(self) -> None:
+    def _check_overflow_flags(self) -> None:
         raised: list[int] = []
-        for alarm in self._plan.alarms:
-            self._bind((alarm.texture,))
-            numbers = self._driver.read("rgba8", alarm.width, self._size(alarm.rows)).view("<u4") & 0xFFFFFF
+        for flag in self.program.overflow_flags:
+            self._bind((flag.texture,))
+            numbers = self._driver.read("rgba8", flag.width, self._size(flag.rows)).view("<u4") & 0xFFFFFF
             self._driver.check("checking the range of integers")
             raised += np.unique(numbers[numbers > 0]).tolist()
         if raised:
@@ -210,15 +212,15 @@ class Replay(Executable):
         return elements_of(pixels, output.format, output.lanes, math.prod(shape), output.dtype).reshape(shape)
 
 
-def _sizes_in(plan: Description) -> Iterator[Size]:
-    yield from (texture.height for texture in plan.textures)
-    yield from (alarm.rows for alarm in plan.alarms)
-    for draw in plan.draws:
+def _sizes_in(program: Program) -> Iterator[Formula]:
+    yield from (texture.height for texture in program.textures)
+    yield from (flag.rows for flag in program.overflow_flags)
+    for draw in program.draws:
         yield from (draw.rows, draw.cost, *draw.sizes)
-    for transfer in plan.inputs + plan.outputs:
+    for transfer in program.inputs + program.outputs:
         yield from (*transfer.shape, *(rows for _, rows in transfer.textures))
 
 
-def _headed(source: str, step: Step) -> str:
-    names = "".join(f"// {comment_text(label)}\n" for label in step.origin)
+def _headed(source: str, origin: Sequence[str]) -> str:
+    names = "".join(f"// {comment_text(label)}\n" for label in origin)
     return source.replace("// ", f"{names}// ", 1)

@@ -3,8 +3,9 @@
 from collections import Counter
 
 from glinfer.dtypes import Array
-from glinfer_webgl_compat._compile.description import Format, Texture
+from glinfer_webgl_compat._program import Format, Texture
 from glinfer_webgl_compat._runtime.driver import Driver, GLTexture
+from glinfer_webgl_compat._texels import packed_weights
 
 
 class Memory:
@@ -27,9 +28,8 @@ class Memory:
         self.driver.delete_texture(texture)
 
     def acquire_weights(self, wanted: Texture, purpose: str) -> GLTexture:
-        assert wanted.key is not None and wanted.data is not None
         if wanted.key not in self._weights:
-            texels = wanted.data()
+            texels = packed_weights(wanted)
             self._weights[wanted.key] = self.allocate(wanted.format, wanted.width, len(texels), purpose, texels)
         self._users[wanted.key] += 1
         return self._weights[wanted.key]

@@ -6,12 +6,12 @@ import ctypes
 import numpy as np
 
 from glinfer.errors import BackendError, DeviceLostError
-from glinfer_webgl_compat._compile.assembly import new_shader
-from glinfer_webgl_compat._compile.description import Format
-from glinfer_webgl_compat._compile.settings import Capabilities
-from glinfer_webgl_compat._compile.texels import CHANNELS
+from glinfer_webgl_compat._compile.es100 import new_shader
+from glinfer_webgl_compat._program import Format
 from glinfer_webgl_compat._runtime import gl as GL
 from glinfer_webgl_compat._runtime.driver import Driver, GLTexture
+from glinfer_webgl_compat._target import Capabilities
+from glinfer_webgl_compat._texels import CHANNELS
 
 #: For each format, a texel that no narrower one holds.
 _TEXELS: dict[Format, tuple[float, ...]] = {

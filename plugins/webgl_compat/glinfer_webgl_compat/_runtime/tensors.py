@@ -6,10 +6,10 @@ import weakref
 from glinfer.backend import DeviceTensor
 from glinfer.dtypes import Array
 from glinfer_webgl_compat._compile.copies import reflowed_copy
-from glinfer_webgl_compat._compile.description import Transfer
-from glinfer_webgl_compat._compile.texels import elements_of
+from glinfer_webgl_compat._program import Transfer
 from glinfer_webgl_compat._runtime.contexts import Context
 from glinfer_webgl_compat._runtime.driver import GLTexture
+from glinfer_webgl_compat._texels import elements_of
 
 
 class TextureTensor(DeviceTensor):

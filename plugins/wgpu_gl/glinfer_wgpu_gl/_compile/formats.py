@@ -10,7 +10,7 @@ from glinfer.backend import Schedule, half_precision_tensors
 from glinfer.ir import Constant, Tensor
 from glinfer_wgpu_gl._compile.linking import writes_only_quads
 from glinfer_wgpu_gl._compile.shader import Launch
-from glinfer_wgpu_gl._compile.storage import HALF, Format
+from glinfer_wgpu_gl._format import HALF, Format
 
 #: Smaller constants are biases and scales, whose precision is worth more than their bytes.
 _HALVED_ELEMENTS = 4096
@@ -27,10 +27,10 @@ def choose_formats(schedule: Schedule, launches: Sequence[Launch], halves: bool)
             formats[tensor] = HALF
     for step, launch in zip(schedule.steps, launches, strict=True):
         halved = step.output in narrow and step.output.dtype == dtypes.FLOAT32 and writes_only_quads(launch.writes)
-        home = schedule._home_of(step.output)
+        home = schedule.home_of(step.output)
         formats[home] = formats.get(home, HALF) if halved else Format.wide(home.dtype)
     formats |= {output.tensor: Format.wide(output.tensor.dtype) for output in schedule.outputs}
-    return formats | {part: formats[inlay.whole] for part, inlay in schedule._inlays.items()}
+    return formats | {part: formats[alias.whole] for part, alias in schedule.aliases.items()}
 
 
 def _fits_in_halves(constant: Constant) -> bool:

@@ -20,10 +20,10 @@ def build_launches(steps: Sequence[Step], device: Device) -> list[Launch]:
             own = dict(zip(originals, tensors, strict=True))
             launches.append(dataclasses.replace(launch, reads={own[x]: access for x, access in launch.reads.items()}))
             continue
-        literals = sum(x._literals for x in tensors)
+        literals = sum(x.literal_reads for x in tensors)
         launches.append(step.build(device))
         # Unrolling turns small weights into literals, and a stranger's kernel may print anything of its own step.
-        if sum(x._literals for x in tensors) == literals and _is_ours(step):
+        if sum(x.literal_reads for x in tensors) == literals and _is_ours(step):
             built[key] = launches[-1], tensors
     return launches
 

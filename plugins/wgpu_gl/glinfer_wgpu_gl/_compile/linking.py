@@ -7,7 +7,8 @@ from glinfer import ir
 from glinfer.backend import Schedule
 from glinfer.ir import Size, Tensor
 from glinfer_wgpu_gl._compile.shader import Access, Launch, uniform
-from glinfer_wgpu_gl._compile.storage import Format, scalar_type, vector_type
+from glinfer_wgpu_gl._compile.storage import element_type, encoded_quad, read_one, read_quad, scalar_type, vector_type
+from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._target import Target
 
 
@@ -24,7 +25,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class Module:
-    """A whole shader, in no dialect yet."""
+    """A whole shader in the kernels' language, without the declarations that a dialect adds."""
 
     code: str
     threads: int
@@ -41,17 +42,17 @@ def link(
     launch: Launch, output: Tensor, schedule: Schedule, formats: Mapping[Tensor, Format], target: Target
 ) -> Module:
     bindings: list[Binding] = []
-    functions: list[str] = []
+    functions = ["uint opaque_zero() {\n    return uint(uniforms.sizes[0].x);\n}\n\n"]
     uniforms: list[Size] = list(launch.symbols)
 
     def bind(tensor: Tensor, name: str, in_quads: bool, use: str) -> list[str]:
         """Statements that apply `use` to the array element `i`, in whichever piece it lies."""
-        element, size = formats[tensor].element_type(in_quads)
-        if inlay := schedule._inlays.get(tensor):
+        element, size = element_type(formats[tensor], in_quads)
+        if alias := schedule.aliases.get(tensor):
             run, pitch, offset = (
-                n * formats[tensor].bits // (8 * size) for n in (inlay.run, inlay.pitch, inlay.offset)
+                n * formats[tensor].bits // (8 * size) for n in (alias.run, alias.pitch, alias.offset)
             )
-            bindings.append(Binding(name, element, tensor is output, inlay.whole, 0))
+            bindings.append(Binding(name, element, tensor is output, alias.whole, 0))
             uniforms.append(offset)  # not a literal, so that equal layers share a program
             skipped = f"int(uint(i) / {run}u) * {pitch - run}"
             return [use.format(f"{name}[i + {skipped} + {uniform(len(uniforms) - 1)}]")]
@@ -72,16 +73,16 @@ def link(
     for tensor, access in launch.reads.items():
         form, word = formats[tensor], f"{access.name}_word"
         define(
-            f"{form.element_type(access.in_quads)[0]} {word}(int i)",
+            f"{element_type(form, access.in_quads)[0]} {word}(int i)",
             bind(tensor, access.name, access.in_quads, "return {};"),
         )
         if access.singly:
-            define(f"{scalar_type(tensor.dtype)} {access.name}_at(int i)", form.read_one(word, access.in_quads))
+            define(f"{scalar_type(tensor.dtype)} {access.name}_at(int i)", read_one(form, word, access.in_quads))
         if access.in_quads:
-            define(f"{vector_type(tensor.dtype)} {access.name}_quad(int i)", form.read_quad(word))
+            define(f"{vector_type(tensor.dtype)} {access.name}_quad(int i)", read_quad(form, word))
     quad_header = f"void result_put_quad(int i, {vector_type(output.dtype)} value)"
     if writes_only_quads(launch.writes):
-        define(quad_header, bind(output, "result", True, f"{{}} = {formats[output].encoded_quad('value')};"))
+        define(quad_header, bind(output, "result", True, f"{{}} = {encoded_quad(formats[output], 'value')};"))
     else:
         define(
             f"void result_put(int i, {scalar_type(output.dtype)} value)", bind(output, "result", False, "{} = value;")

@@ -1,7 +1,7 @@
-"""Writing a compute shader. Kernels write a subset of GLSL, from which both dialects are printed.
+"""Builds a compute shader in the kernels' language, a subset of GLSL from which every dialect is printed.
 
-The subset: one statement a line, braces always, every declaration initialised, no implicit conversion,
-uint shift counts, and a ternary only as the whole right side of a statement.
+The subset: one statement a line, braces always, one variable a declaration, no implicit conversion, uint shift counts,
+and parentheses around mixed logical or bitwise operators. Both sides of a `?:` may be evaluated.
 """
 
 import contextlib
@@ -86,14 +86,15 @@ class Shader(Printer):
 
     def store_quad(self, indices: Sequence[Sequence[Expr]], values: Sequence[Expr]) -> None:
         """Store four neighbours, as one vector where they fill one. Those past the last axis's end are left out."""
-        self._put_quad(indices, [self._step.result(i, value) for i, value in zip(indices, values, strict=True)])
+        self.put_quad(indices, [self._step.result(i, value) for i, value in zip(indices, values, strict=True)])
 
     def _put(self, index: Sequence[Expr], result: Expr) -> None:
         self._writes.singly = True
         offset = self.value(ir.flatten(index, self._step.output.shape))
         self.line(f"result_put({offset}, {self._storable(result)});")
 
-    def _put_quad(self, indices: Sequence[Sequence[Expr]], results: Sequence[Expr]) -> None:
+    def put_quad(self, indices: Sequence[Sequence[Expr]], results: Sequence[Expr]) -> None:
+        """Like `store_quad`, for results to which the epilogue has been applied."""
         output = self._step.output
         quad, lane = ir.divide(ir.flatten(indices[0], output.shape), 4)
         whole = all(ir.within(index[-1], output.shape[-1]) for index in indices)

@@ -20,6 +20,8 @@ _Result = TypeVar("_Result")
 _log = logging.getLogger("glinfer")
 _serials = itertools.count()
 _PROGRAMS_KEPT = 512
+#: The index of a device that the caller brought. It differs from those of ours, with which it shares no memory.
+CALLERS_INDEX = -1
 
 
 class Resource:

@@ -1,72 +1,71 @@
-"""A schedule, compiled and bound. A warm run uploads, replays one list of dispatches, and reads back."""
+"""A Program, loaded and bound. A warm run uploads, replays one list of dispatches, and reads back."""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from glinfer import ir
-from glinfer.backend import DeviceTensor, Executable, Schedule, Step
+from glinfer.backend import DeviceTensor, ProgramExecutable
 from glinfer.codegen import comment_text
 from glinfer.dtypes import Array
 from glinfer.errors import BackendError
-from glinfer.ir import Constant, Tensor
-from glinfer_wgpu_gl._compile.assembly import Assembly, assemble, name_of, slots_of
-from glinfer_wgpu_gl._compile.storage import Format
-from glinfer_wgpu_gl._program import ShaderCode
-from glinfer_wgpu_gl._runtime.driver import CompileError, Copy, Dispatch, Job, Range, Resource, Transfer
-from glinfer_wgpu_gl._runtime.memory import BufferTensor
-from glinfer_wgpu_gl._runtime.splitting import Cutter
-
-if TYPE_CHECKING:
-    from glinfer_wgpu_gl._runtime.device import ComputeDevice
+from glinfer.program import evaluator
+from glinfer_wgpu_gl._program import VERSION, Program, Weight, name_of
+from glinfer_wgpu_gl._runtime.driver import CompileError, Copy, Dispatch, Driver, Job, Range, Resource, Transfer
+from glinfer_wgpu_gl._runtime.memory import BufferTensor, Memory
+from glinfer_wgpu_gl._runtime.splitting import Splitter
+from glinfer_wgpu_gl._target import Limits
 
 _BINDINGS_KEPT = 1024
 #: The inputs and outputs of a run that lie in device tensors' own buffers, and so are not copied.
-_Placed = dict[Tensor, Resource]
+_Placed = dict[int, Resource]
 
 
 @dataclass
 class _Replay:
-    """What depends on the symbols' values."""
+    """The driver's dispatches, and the shapes of the outputs, for one choice of the symbols' values."""
 
     symbols: tuple[int, ...]
     generation: int
     dispatches: list[Dispatch]
-    owners: list[tuple[int, int]]  # the step of each dispatch, and its block of uniforms
+    owners: list[tuple[int, int]]  # for each, the Program's dispatch that it is part of, and its block of uniforms
     output_shapes: list[tuple[int, ...]]
-    is_uncut: bool
+    is_whole: bool
     series: object = field(default_factory=object)
 
 
-class ComputeExecutable(Executable):
-    def __init__(self, schedule: Schedule, device: "ComputeDevice") -> None:
-        self._schedule, self._driver, self._memory = schedule, device.driver, device.pool
-        self._autotuner, self._trial = device.autotuner, device.target.tuning.trial
-        settings = repr((device.info.backend, device.target))
-        if settings not in schedule._memo:
-            schedule._memo[settings] = assemble(schedule, device)
-        assembly: Assembly = schedule._memo[settings]
-        self.launches, self._modules, self._sources = assembly.launches, assembly.modules, assembly.sources
-        self._formats = formats = assembly.formats
-        self._groups, self._slots = assembly.groups, slots_of(assembly.groups)
-        self._piece_bytes = device.target.piece_bytes
-        self._written = {schedule._home_of(step.output) for step in schedule.steps}
-        edge = {*schedule.inputs, *(output.tensor for output in schedule.outputs)}
-        self._at_the_edge = [[b.tensor for b in module.bindings if b.tensor in edge] for module in self._modules]
-        self._weights: dict[Tensor, Resource] = {}
+class ComputeExecutable(ProgramExecutable):
+    """`on_profile` is told each step's seconds whenever they are measured."""
+
+    def __init__(
+        self,
+        program: Program,
+        driver: Driver,
+        memory: Memory,
+        limits: Limits,
+        on_profile: Callable[[Mapping[int, float]], None] | None = None,
+    ) -> None:
+        driver.check_alive()
+        if (program.version, program.dialect) != (
+            VERSION,
+            driver.dialect,
+        ) or program.piece_bytes > limits.binding_bytes:
+            raise BackendError(f"the program was compiled for another device than {driver.info.name}")
+        self.program, self._driver, self._memory, self._on_profile = program, driver, memory, on_profile
+        writable = [zip(d.bindings, program.shaders[d.shader].writable, strict=True) for d in program.dispatches]
+        self._written = {tensor for bindings in writable for (tensor, _), is_written in bindings if is_written}
+        edge = {transfer.tensor for transfer in program.inputs + program.outputs}
+        self._at_the_edge = [[x for x, _ in dispatch.bindings if x in edge] for dispatch in program.dispatches]
+        self._weights: dict[int, Resource] = {}
         with self._blaming_the_largest():
-            self._programs = self._compile_and_upload()
-        evaluator = schedule.guards.evaluator
-        self._counts = [[(formats[x], x.size) for x in _largest(group, formats)] for group in self._groups]
-        self._sizes_at = evaluator(size for group in self._counts for _, size in group)
-        self._cutter = Cutter(assembly, schedule.guards, device.limits)
-        self._shapes_at = evaluator(size for output in schedule.outputs for size in output.shape)
-        self._shape_spans = list(itertools.pairwise([0, *itertools.accumulate(len(o.shape) for o in schedule.outputs)]))
+            self._pipelines = self._compile_and_upload()
+        self._scratch_at, self._splitter = evaluator(program.scratch), Splitter(program.dispatches, limits)
+        self._shapes_at = evaluator(size for output in program.outputs for size in output.shape)
+        self._shape_spans = list(itertools.pairwise([0, *itertools.accumulate(len(y.shape) for y in program.outputs)]))
         self._uniforms: Resource | None = None
         self._bound: dict[tuple[Any, ...], Any] = {}
         self._replay: _Replay | None = None
@@ -74,100 +73,88 @@ class ComputeExecutable(Executable):
     def run(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor], keep: Sequence[bool]) -> list[Any]:
         replay = self._prepare(symbols)
         job, placed = self._job_for(inputs)
-        outputs = list(zip(self._schedule.outputs, replay.output_shapes, keep, strict=True))
+        outputs = list(zip(self.program.outputs, replay.output_shapes, keep, strict=True))
         results: list[Any] = []
         for output, shape, kept in outputs:
             if kept:
-                nbytes = self._formats[output.tensor].nbytes(math.prod(shape))
-                results.append(self._memory.tensor(shape, output.dtype, nbytes))
+                results.append(self._memory.tensor(shape, output.dtype, output.format.nbytes(math.prod(shape))))
                 if output.tensor in self._written:
                     placed.setdefault(output.tensor, results[-1].buffer)
             else:
                 results.append(np.empty(shape, output.dtype))
         for (output, shape, kept), result in zip(outputs, results, strict=True):
-            buffer, form = self._buffer(output.tensor, placed), self._formats[output.tensor]
+            buffer = self._buffer(output.tensor, placed)
             if not kept:
-                job.downloads.append(Transfer(buffer, result, form.dtype))
+                job.downloads.append(Transfer(buffer, result, output.format.dtype))
             elif buffer is not result.buffer:
-                job.copies.append(Copy(buffer.handle, result.buffer.handle, form.nbytes(math.prod(shape))))
+                job.copies.append(Copy(buffer.handle, result.buffer.handle, output.format.nbytes(math.prod(shape))))
         job.dispatches = self._rebound(replay, placed)
         if job.dispatches is replay.dispatches and not job.copies:
             job.series = replay.series
         self._driver.submit(job)
         return results
 
-    def profile(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> list[tuple[Step, float]]:
+    def step_seconds(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> dict[int, float]:
         replay = self._prepare(symbols)
         job, placed = self._job_for(inputs)
         self._driver.submit(job)
-        seconds = [0.0] * len(self.launches)
+        seconds = dict.fromkeys(range(len(self.program.origins)), 0.0)
         for (owner, _), duration in zip(replay.owners, self._driver.time(self._rebound(replay, placed)), strict=True):
-            seconds[owner] += duration
-        timed = list(zip(self._schedule.steps, seconds, strict=True))
-        if self._trial is not None:
-            reading = {x: seconds for step, seconds in timed for x in step.inputs}
-            times: dict[Any, list[float]] = {}
-            for step, time in timed:
-                if tiling := getattr(step.primitive, "tiling", None):
-                    choice = step.primitive.problem.key, astuple(tiling)
-                    times.setdefault(choice, []).append(time + (reading[step.output] if tiling.split_k > 1 else 0))
-            self._autotuner.record(self._trial, {choice: sum(t) / len(t) for choice, t in times.items()})
-        return timed
+            seconds[self.program.dispatches[owner].step] += duration
+        if self._on_profile is not None:
+            self._on_profile(seconds)
+        return seconds
 
-    def sources(self) -> list[tuple[Step, str, str]]:
-        # The heading is left out of what is compiled, so that equal layers share a program.
-        return [
-            (
-                step,
-                "wgsl" if self._driver.dialect == "wgsl" else "comp",
-                "".join(f"// {comment_text(n)}\n" for n in step.origin) + source,
-            )
-            for step, source in zip(self._schedule.steps, self._sources, strict=True)
-        ]
+    def step_sources(self) -> list[tuple[int, str, str]]:
+        program, sources = self.program, []
+        for dispatch in program.dispatches:
+            # The heading is left out of what is compiled, so that equal layers share a shader.
+            heading = "".join(f"// {comment_text(node)}\n" for node in program.origins[dispatch.step])
+            text = heading + program.shaders[dispatch.shader].source
+            sources.append((dispatch.step, "wgsl" if program.dialect == "wgsl" else "comp", text))
+        return sources
 
     def close(self) -> None:
-        self._weights, self._programs, self._bound, self._uniforms, self._replay = {}, [], {}, None, None
+        self._weights, self._pipelines, self._bound, self._uniforms, self._replay = {}, [], {}, None, None
 
     @contextlib.contextmanager
     def _blaming_the_largest(self) -> Iterator[None]:
-        """No one node is at fault for a lack of memory, so name the one that needs the most."""
+        """Add to an error about memory the node that needs the most, since no one node is at fault."""
         try:
             yield
         except BackendError as error:
-            if self._schedule.steps and type(error) is BackendError and not isinstance(error.__cause__, CompileError):
-                step = max(self._schedule.steps, key=lambda s: sum(ir.hint(x.size) for x in (s.output, *s.inputs)))
-                error.args = (f"{error}; {name_of(step)} needs the most",)
+            if self.program.largest and type(error) is BackendError and not isinstance(error.__cause__, CompileError):
+                error.args = (f"{error}; {self.program.largest} needs the most",)
             raise
 
     def _compile_and_upload(self) -> list[Resource]:
-        formats = self._formats
-        weights = {x: x.source for x in self._schedule.constants if isinstance(x.source, Constant)}
-        scratch = [formats[group[0]].nbytes(ir.hint(group[0].size)) for group in self._groups]
-        wanted = [(constant, formats[x]) for x, constant in weights.items()]
-        self._memory.check_room(scratch, wanted)
-        buffers = self._memory.weights(wanted)
+        """Compile the shaders, and upload the weights meanwhile. Gives each dispatch's pipeline."""
+        program = self.program
+        weights = {tensor: home for tensor, home in enumerate(program.tensors) if isinstance(home, Weight)}
+        self._memory.check_room([n if isinstance(n, int) else 0 for n in program.scratch], list(weights.values()))
+        buffers = self._memory.weights(list(weights.values()))
 
         def upload() -> None:
             self._weights = dict(zip(weights, buffers(), strict=True))
 
         try:
-            pairs = zip(self._sources, self._modules, strict=True)
-            shaders = [ShaderCode(text, tuple(b.writable for b in module.bindings)) for text, module in pairs]
-            return self._driver.programs(shaders, upload)
+            pipelines = self._driver.programs(program.shaders, upload)
         except CompileError as error:
-            failed = self._sources.index(error.source)
-            raise BackendError(f"{name_of(self._schedule.steps[failed])}: {error}") from error
+            step = next(d.step for d in program.dispatches if program.shaders[d.shader].source == error.source)
+            raise BackendError(f"{name_of(program.origins[step])}: {error}") from error
+        return [pipelines[dispatch.shader] for dispatch in program.dispatches]
 
-    def _buffer(self, tensor: Tensor, placed: _Placed) -> Resource:
-        return placed.get(tensor) or self._weights.get(tensor) or self._memory.scratch[self._slots[tensor]]
+    def _buffer(self, tensor: int, placed: _Placed) -> Resource:
+        home = self.program.tensors[tensor]
+        return placed.get(tensor) or (self._memory.scratch[home] if isinstance(home, int) else self._weights[tensor])
 
     def _job_for(self, inputs: Sequence[Array | DeviceTensor]) -> tuple[Job, _Placed]:
         job, placed = Job(), {}
-        for tensor, value in zip(self._schedule.inputs, inputs, strict=True):
+        for wanted, value in zip(self.program.inputs, inputs, strict=True):
             if isinstance(value, BufferTensor) and value.driver is self._driver:
-                placed[tensor] = value.buffer
+                placed[wanted.tensor] = value.buffer
             else:
-                job.uploads.append(Transfer(self._buffer(tensor, {}), np.asarray(value), self._formats[tensor].dtype))
+                job.uploads.append(Transfer(self._buffer(wanted.tensor, {}), np.asarray(value), wanted.format.dtype))
         return job, placed
 
     def _rebound(self, replay: _Replay, placed: _Placed) -> list[Dispatch]:
@@ -181,23 +168,24 @@ class ComputeExecutable(Executable):
             if touched := self._at_the_edge[owner]:
                 key = (owner, block, *[placed[x].serial if x in placed else None for x in touched])
                 bound = self._bound.get(key) or self._bind(key, placed)
-                dispatches[position] = Dispatch(self._programs[owner], bound, *dispatches[position][2:])
+                dispatches[position] = Dispatch(self._pipelines[owner], bound, *dispatches[position][2:])
         return dispatches
 
     def _prepare(self, symbols: tuple[int, ...]) -> _Replay:
+        """Size the scratch buffers, the uniforms and the dispatches for a run, unless the last run had these sizes."""
         self._driver.check_alive()
         old = self._replay
         if old is not None and old.symbols == symbols and old.generation == self._memory.generation:
             return old
         self._replay = None
-        counts, groups = iter(self._sizes_at(*symbols)), self._cutter.uncut(symbols)
+        groups = self._splitter.whole(symbols)
         with self._blaming_the_largest():
-            self._memory.reserve([max([form.nbytes(next(counts)) for form, _ in group]) for group in self._counts])
+            self._memory.reserve(self._scratch_at(*symbols))
             if old is None or old.generation != self._memory.generation:
                 old = None
                 self._bound.clear()
-            if old is not None and old.is_uncut and groups is not None:  # as at each token of a decoder
-                self._write_uniforms(self._cutter.uniforms(symbols))
+            if old is not None and old.is_whole and groups is not None:  # as at each token of a decoder
+                self._write_uniforms(self._splitter.uniforms(symbols))
                 dispatches = [d if d.x == x else d._replace(x=x) for d, x in zip(old.dispatches, groups, strict=True)]
                 owners = old.owners
             else:
@@ -208,11 +196,13 @@ class ComputeExecutable(Executable):
         return self._replay
 
     def _dispatches(self, symbols: tuple[int, ...]) -> tuple[list[Dispatch], list[tuple[int, int]]]:
-        cuts, table = self._cutter.cut(symbols)
+        parts, table = self._splitter.split(symbols)
         self._write_uniforms(table)
-        bindings = [self._bound.get(cut[:2]) or self._bind(cut[:2], {}) for cut in cuts]
-        dispatches = [Dispatch(self._programs[c.step], bound, *c[2:]) for c, bound in zip(cuts, bindings, strict=True)]
-        return dispatches, [cut[:2] for cut in cuts]
+        dispatches = [
+            Dispatch(self._pipelines[part.dispatch], self._bound.get(part[:2]) or self._bind(part[:2], {}), *part[2:])
+            for part in parts
+        ]
+        return dispatches, [part[:2] for part in parts]
 
     def _write_uniforms(self, table: Array) -> None:
         if self._uniforms is None or self._uniforms.nbytes < table.nbytes:
@@ -221,19 +211,14 @@ class ComputeExecutable(Executable):
         self._driver.write(self._uniforms, table)
 
     def _bind(self, key: tuple[Any, ...], placed: _Placed) -> Any:
-        """`key` is a step, its block of uniforms, and whatever else tells these bindings from others."""
+        """Bind a dispatch's buffers. `key` is the dispatch, its block of uniforms, and any device tensors' serials."""
         assert self._uniforms is not None
         owner, block = key[:2]
-        uniforms = Range(self._uniforms, block * self._cutter.block_bytes, self._cutter.block_bytes)
+        block_bytes, piece_bytes = self._splitter.block_bytes, self.program.piece_bytes
         storage = []
-        for binding in self._modules[owner].bindings:
-            buffer, offset = self._buffer(binding.tensor, placed), binding.piece * self._piece_bytes
-            storage.append(Range(buffer, offset, min(buffer.nbytes - offset, self._piece_bytes)))
-        bound = self._bound[key] = self._driver.bind(self._programs[owner], uniforms, storage)
+        for tensor, piece in self.program.dispatches[owner].bindings:
+            buffer, offset = self._buffer(tensor, placed), piece * piece_bytes
+            storage.append(Range(buffer, offset, min(buffer.nbytes - offset, piece_bytes)))
+        uniforms = Range(self._uniforms, block * block_bytes, block_bytes)
+        bound = self._bound[key] = self._driver.bind(self._pipelines[owner], uniforms, storage)
         return bound
-
-
-def _largest(group: list[Tensor], formats: dict[Tensor, Format]) -> list[Tensor]:
-    """The tensors of a group that can decide its size: the first, and one for each symbolic size."""
-    symbolic = {(ir.size_key(x.size), formats[x]): x for x in group if isinstance(x.size, ir.Sym)}
-    return [*symbolic.values(), *[x for x in group if isinstance(x.size, int)][:1]]

@@ -11,8 +11,8 @@ import numpy as np
 from glinfer.backend import DeviceTensor
 from glinfer.dtypes import Array, DType
 from glinfer.errors import BackendError
-from glinfer.ir import Constant
-from glinfer_wgpu_gl._compile.storage import Format
+from glinfer_wgpu_gl._format import Format
+from glinfer_wgpu_gl._program import Weight
 from glinfer_wgpu_gl._runtime.driver import Driver, Job, Resource, Transfer
 from glinfer_wgpu_gl._runtime.staging import threads
 from glinfer_wgpu_gl._target import Limits
@@ -47,9 +47,9 @@ class Memory:
     def allocate(self, nbytes: int) -> Resource:
         return self._counted(self._driver.allocate(nbytes))
 
-    def check_room(self, sizes: Sequence[int], weights: Sequence[tuple[Constant, Format]] = ()) -> None:
+    def check_room(self, sizes: Sequence[int], weights: Sequence[Weight] = ()) -> None:
         """Refuse scratch and weights that cannot fit, before any of it is allocated."""
-        new = [form.nbytes(math.prod(c.shape)) for c, form in weights if (c.key, form) not in self._weights]
+        new = [_nbytes(weight) for weight in weights if _key(weight) not in self._weights]
         largest = max([*sizes, *new], default=0)
         if largest > self._limits.buffer_bytes:
             raise BackendError(f"a tensor needs {largest} bytes, and buffer_bytes is {self._limits.buffer_bytes}")
@@ -58,24 +58,23 @@ class Memory:
         if total > self._limits.memory_bytes:
             raise BackendError(f"the model needs {total} bytes, and memory_bytes is {self._limits.memory_bytes}")
 
-    def weights(self, wanted: Sequence[tuple[Constant, Format]]) -> Callable[[], list[Resource]]:
-        """Start packing the constants that are new. The result uploads them, and gives the buffer of each one."""
-        held = {(c.key, form): self._weights.get((c.key, form)) for c, form in wanted}
-        waiting = deque({(c.key, form): (c, form) for c, form in wanted if held[c.key, form] is None}.values())
+    def weights(self, wanted: Sequence[Weight]) -> Callable[[], list[Resource]]:
+        """Start packing the weights that are new. The result uploads them, and gives the buffer of each one."""
+        held = {key: self._weights.get(key) for key in map(_key, wanted)}
+        waiting = deque({_key(weight): weight for weight in wanted if held[_key(weight)] is None}.values())
         packing: deque[tuple[tuple[str, Format], int, Future[Array]]] = deque()
 
         def pack_ahead() -> None:
             while waiting and len(packing) < _PACKED_AHEAD and sum(n for _, n, _ in packing) < _PACKED_AHEAD_BYTES:
-                constant, form = waiting.popleft()
-                job = threads().submit(_packed, constant, form)
-                packing.append(((constant.key, form), form.nbytes(math.prod(constant.shape)), job))
+                weight = waiting.popleft()
+                packing.append((_key(weight), _nbytes(weight), threads().submit(_packed, weight)))
 
         def upload() -> list[Resource]:
             while packing:
                 key, _, job = packing.popleft()
                 held[key] = self._weights[key] = self._counted(self._driver.upload(job.result()))
                 pack_ahead()
-            return [self._weights[constant.key, form] for constant, form in wanted]
+            return [self._weights[_key(weight)] for weight in wanted]
 
         pack_ahead()
         return upload
@@ -124,5 +123,13 @@ class Memory:
         self.held -= nbytes
 
 
-def _packed(constant: Constant, form: Format) -> Array:
-    return form.pack(constant.read())
+def _key(weight: Weight) -> tuple[str, Format]:
+    return weight.data.key, weight.format
+
+
+def _nbytes(weight: Weight) -> int:
+    return weight.format.nbytes(math.prod(weight.data.shape))
+
+
+def _packed(weight: Weight) -> Array:
+    return weight.format.pack(weight.data.read())

@@ -9,11 +9,14 @@ from glinfer.ir import Map, Primitive, Reduce
 from glinfer_wgpu_gl._compile.kernels import attention, convolutions, gemm, maps, products, reductions, rows
 from glinfer_wgpu_gl._compile.kernels.tilings import Gemm
 
+#: The family of targets that the kernels are registered for.
+FAMILY = "compute"
+
 
 def _kernel(name: str, primitive: type[Primitive], priority: int = 0, **functions: Callable[..., Any]) -> Kernel:
     """A kernel whose functions are given the device's Target, and so can know nothing else of it."""
     given = {role: _on_target(function) for role, function in functions.items()}
-    return Kernel(name, primitive, ("gl", "gles", "wgpu"), priority=priority, **given)
+    return Kernel(name, primitive, (FAMILY,), priority=priority, **given)
 
 
 def _on_target(function: Callable[..., Any]) -> Callable[..., Any]:

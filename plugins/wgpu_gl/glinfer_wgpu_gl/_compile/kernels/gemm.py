@@ -128,7 +128,7 @@ class _Writer:
             with function(f"{vector} complete") as indices:
                 shader.line(f"return {shader.quad(list(map(self.step.result, indices, sums)))};")
         with function("void finish") as indices:
-            (shader._put_quad if self.loads_first else shader.store_quad)(indices, sums)
+            (shader.put_quad if self.loads_first else shader.store_quad)(indices, sums)
 
     def _finish(self) -> None:
         calls = [

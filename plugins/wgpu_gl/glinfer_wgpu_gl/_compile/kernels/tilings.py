@@ -89,7 +89,7 @@ class Gemm(Primitive):
     def flops_each(self) -> Size:
         return 2 * self.a.shape[-1]
 
-    def _rereads_little(self, operand: Tensor) -> bool:
+    def fuses_prologue(self, operand: Tensor) -> bool:
         return operand is self.a
 
 

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from glinfer.backend import Device, DeviceInfo, Worker, choose_device
+from glinfer.backend import DeviceInfo, Worker, choose_device
 from glinfer_opengl import Version, count_devices, listed_devices, open_context, shared_device
-from glinfer_wgpu_gl._runtime.device import ComputeDevice
 from glinfer_wgpu_gl._runtime.gl.driver import GlDriver
 from glinfer_wgpu_gl._runtime.gl.interop import borrowed_driver
 
@@ -27,8 +26,8 @@ def devices(backend: str) -> list[DeviceInfo]:
     return listed_devices(backend, count_devices, functools.partial(_create, backend))
 
 
-def open_device(backend: str, options: Mapping[str, Any]) -> Device:
+def open_driver(backend: str, options: Mapping[str, Any]) -> GlDriver:
     if options.get("context") is not None:
-        return ComputeDevice(borrowed_driver(options["context"]), options)
+        return borrowed_driver(options["context"])
     index = choose_device(devices(backend), options.get("device")).index
-    return ComputeDevice(shared_device(backend, index, functools.partial(_create, backend)), options)
+    return shared_device(backend, index, functools.partial(_create, backend))

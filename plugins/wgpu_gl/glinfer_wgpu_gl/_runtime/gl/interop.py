@@ -13,9 +13,8 @@ from glinfer.backend import Worker
 from glinfer.dtypes import DType
 from glinfer.errors import BackendError, InputError
 from glinfer_opengl import Context
-from glinfer_wgpu_gl._compile.storage import Format
-from glinfer_wgpu_gl._runtime.device import CALLERS_INDEX
-from glinfer_wgpu_gl._runtime.driver import Copy, Resource, check_shareable, shape_of_buffer
+from glinfer_wgpu_gl._format import Format
+from glinfer_wgpu_gl._runtime.driver import CALLERS_INDEX, Copy, Resource, check_shareable, shape_of_buffer
 from glinfer_wgpu_gl._runtime.gl import api
 from glinfer_wgpu_gl._runtime.gl.driver import GlDriver
 from glinfer_wgpu_gl._runtime.gl.programs import build_programs
@@ -54,7 +53,8 @@ void main() {{
 
 class _BorrowedDriver(GlDriver):
     def __init__(self, context: Any) -> None:
-        super().__init__(Context(context.mglo._context.load_opengl_function, holds_gil=True), CALLERS_INDEX, None)
+        load = context.mglo._context.load_opengl_function  # noqa: SLF001 (moderngl has no public loader)
+        super().__init__(Context(load, holds_gil=True), CALLERS_INDEX, None)
         self.owner = context
         self._thread = threading.get_ident()
         self._depth = 0

@@ -7,11 +7,10 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from glinfer.backend import Device, DeviceInfo, Worker, choose_device
+from glinfer.backend import DeviceInfo, Worker, choose_device
 from glinfer.errors import BackendError
 from glinfer_opengl import enable_nvidias_cache, shared_device
-from glinfer_wgpu_gl._runtime.device import CALLERS_INDEX, ComputeDevice
-from glinfer_wgpu_gl._runtime.driver import Driver
+from glinfer_wgpu_gl._runtime.driver import CALLERS_INDEX, Driver
 from glinfer_wgpu_gl._runtime.wgpu.parsing import parse_briefly
 
 _CURE = (
@@ -78,11 +77,10 @@ def devices() -> list[DeviceInfo]:
     raise BackendError(f"the backend wgpu cannot open: none of its adapters would open. {_CURE}")
 
 
-def open_device(options: Mapping[str, Any]) -> Device:
+def open_driver(options: Mapping[str, Any]) -> Driver:
     Worker.refuse_fork()
     own = options.get("wgpu_device")
-    driver = _own_driver(options.get("device")) if own is None else _borrowed_driver(own)
-    return ComputeDevice(driver, options)
+    return _own_driver(options.get("device")) if own is None else _borrowed_driver(own)
 
 
 def _own_driver(wanted: int | str | None) -> Driver:

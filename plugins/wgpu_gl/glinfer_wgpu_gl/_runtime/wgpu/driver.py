@@ -14,7 +14,7 @@ from glinfer.backend import DeviceInfo, Worker
 from glinfer.dtypes import Array, DType
 from glinfer.errors import BackendError, InputError
 from glinfer_opengl import gpu_kind
-from glinfer_wgpu_gl._compile.storage import Format
+from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._program import ShaderCode
 from glinfer_wgpu_gl._runtime.driver import (
     CompileError,
@@ -292,7 +292,7 @@ class WgpuDriver(Driver):
         self.submit(Job(copies=[Copy(buffer.handle, foreign, nbytes)]))
 
     def _check_foreign(self, foreign: Any, usage: str) -> None:
-        if not isinstance(foreign, wgpu.GPUBuffer) or foreign._device is not self.device:
+        if not isinstance(foreign, wgpu.GPUBuffer) or foreign._device is not self.device:  # noqa: SLF001
             raise InputError("expected a buffer of the device that the session was given as wgpu_device")
         if not foreign.usage & getattr(_USAGE, usage):
             raise InputError(f"the buffer must have the usage {usage}")

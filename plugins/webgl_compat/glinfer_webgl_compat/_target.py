@@ -1,4 +1,4 @@
-"""What a context can do, and what a session asks of it."""
+"""What the fragment kernels are compiled for: a context's capabilities, and a session's options."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace

@@ -1,17 +1,16 @@
-"""A compiled plan as plain data, which the runtime here and the one in a browser both replay.
+"""A compiled schedule as plain data, which the runtime here and the one in a browser both replay.
 
 A runtime sets the viewport once, to a square no smaller than any texture, and turns the scissor test on. A draw is then
 `drawArrays(TRIANGLE_STRIP, 0, 4)` over `CORNERS`, in attribute 0, which is named `corner`. Textures are NEAREST and
-CLAMP_TO_EDGE. A size is a plain int unless the plan has symbols.
+CLAMP_TO_EDGE.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from glinfer.backend import Step
-from glinfer.dtypes import Array, DType
-from glinfer.ir import Shape, Size
+from glinfer.dtypes import DType
+from glinfer.program import Blob, Formula, plain_data
+
+VERSION = 1
 
 Format: TypeAlias = Literal["r32f", "rgba32f", "rgba16f", "rgba8", "r32ui", "rg32ui"]
 
@@ -23,40 +22,58 @@ OPAQUE = (0.0, 1.0, float("inf"), float("nan"))
 EXACT_IN_FLOAT = (1 << 24) - 1
 
 
-@dataclass(frozen=True)
+@plain_data
+class Weights:
+    """A constant, and how it is packed: reshaped, cut into blocks of one texel each, and laid out in rows."""
+
+    data: Blob
+    shape: tuple[int, ...]
+    block: tuple[int, ...]
+    #: What is added to each element, to make a signed byte unsigned.
+    bias: int
+    #: Of a constant that fills several textures, the first of the rows that this one has.
+    first_row: int
+
+
+@plain_data
 class Texture:
-    """Weights if it has `data`, and else memory that tensors take turns in."""
+    """A texture that holds `weights`, or else scratch memory that tensors take turns in."""
 
     format: Format
     width: int
-    height: Size
-    #: Equal keys mean equal data.
-    key: str | None = None
-    #: Gives the texels as `texImage2D` takes them: [height, width, channels], in the format's own type.
-    data: Callable[[], Array] | None = None
+    height: Formula
+    weights: Weights | None = None
+
+    @property
+    def key(self) -> str:
+        """For weights, text that is equal only where the texels are."""
+        assert self.weights is not None
+        layout = self.weights.shape, self.weights.block, self.weights.bias, self.weights.first_row
+        return f"{self.weights.data.key} {self.format} {self.width} {self.height} {layout}"
 
 
-@dataclass(frozen=True)
+@plain_data
 class Draw:
-    """Textures are given by their positions in `Description.textures`."""
+    """One run of a fragment shader. Textures are given by their positions in `Program.textures`."""
 
-    step: Step | None
-    #: The fragment shader. Draws often share one.
-    source: str
+    #: The position of its step in the schedule. A copy of an output has none.
+    step: int | None
+    #: The position of its fragment shader in `Program.shaders`.
+    shader: int
     #: Number n is `uniform sampler2D texture<n>`, and its (1 / width, 1 / height) is `uniform vec2 scale<n>`.
     samplers: tuple[int, ...]
     #: The colour attachments, which are of one size.
     targets: tuple[int, ...]
     #: The scissor box is (0, 0, width, rows). It may reach past the target.
     width: int
-    rows: Size
+    rows: Formula
     #: Number n is `uniform int size<n>`.
-    sizes: tuple[Size, ...]
+    sizes: tuple[Formula, ...]
     #: About how many texels each fragment fetches, for cutting long work into pieces.
-    cost: Size
+    cost: Formula
 
 
-@dataclass(frozen=True)
+@plain_data
 class Transfer:
     """An input or an output. Its elements fill, row-major, the first `width` texels of each row of `textures`.
 
@@ -73,16 +90,16 @@ class Transfer:
     #: An input's name. Outputs have none, and are in the order of the schedule's.
     name: str
     dtype: DType
-    shape: Shape
+    shape: tuple[Formula, ...]
     format: Format
     lanes: int
     width: int
     #: Each texture, and how many of its rows are used.
-    textures: tuple[tuple[int, Size], ...]
+    textures: tuple[tuple[int, Formula], ...]
 
 
-@dataclass(frozen=True)
-class Alarm:
+@plain_data
+class OverflowFlag:
     """An rgba8 texture, cleared before the draws. An integer left the exact range if any texel is then not 0.
 
     The texel's red, green and blue bytes, the low one first, are 1 more than the number of the draw.
@@ -90,16 +107,24 @@ class Alarm:
 
     texture: int
     width: int
-    rows: Size
+    rows: Formula
 
 
-@dataclass(frozen=True)
-class Description:
-    """Upload the inputs, make the draws in order, look at the alarms, and read the outputs."""
+@plain_data
+class Program:
+    """Upload the inputs, make the draws in order, look at the overflow flags, and read the outputs."""
 
+    version: int
     vertex_source: str
+    shaders: tuple[str, ...]
     textures: tuple[Texture, ...]
     inputs: tuple[Transfer, ...]
     draws: tuple[Draw, ...]
     outputs: tuple[Transfer, ...]
-    alarms: tuple[Alarm, ...]
+    overflow_flags: tuple[OverflowFlag, ...]
+    #: For each step, the nodes that it came from.
+    origins: tuple[tuple[str, ...], ...]
+
+    def label(self, draw: Draw) -> str:
+        """How an error names a draw."""
+        return "an output" if draw.step is None else ", ".join(self.origins[draw.step])

@@ -1,9 +1,11 @@
 """Converts between a tensor's elements, in order, and the texels that hold them."""
 
+import math
+
 import numpy as np
 
 from glinfer.dtypes import Array, DType
-from glinfer_webgl_compat._compile.description import Format
+from glinfer_webgl_compat._program import Format, Texture
 
 #: For each format, the type of a channel and their number.
 CHANNELS: dict[Format, tuple[DType, int]] = {
@@ -46,3 +48,18 @@ def elements_of(pixels: Array, format: Format, lanes: int, count: int, dtype: DT
         elements = elements.view(np.int32)
     with np.errstate(all="ignore"):
         return elements.astype(dtype)
+
+
+def packed_weights(texture: Texture) -> Array:
+    """The texels of a texture of weights, as `texImage2D` takes them."""
+    weights, height = texture.weights, texture.height
+    assert weights is not None and isinstance(height, int)
+    array, lanes = weights.data.read().reshape(weights.shape), math.prod(weights.block)
+    if weights.block[-1] != lanes or weights.shape[-1] % lanes:
+        array = np.pad(array, [(0, -size % n) for size, n in zip(weights.shape, weights.block, strict=True)])
+        blocks = array.reshape([m for size, n in zip(array.shape, weights.block, strict=True) for m in (size // n, n)])
+        array = blocks.transpose([*range(0, blocks.ndim, 2), *range(1, blocks.ndim, 2)])
+    array = array.reshape(-1)[weights.first_row * texture.width * lanes :][: height * texture.width * lanes]
+    if weights.bias:
+        array = array.astype(np.int16) + weights.bias
+    return texels_of(array, texture.format, lanes, texture.width, height)

@@ -1,30 +1,37 @@
-"""Collects a schedule's draws, and lets tensors that are never alive together share a texture."""
+"""Builds a Program from a schedule's draws, and lets tensors that are never alive together share a texture."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from glinfer import ir
 from glinfer.backend import Schedule, Step, half_precision_tensors
-from glinfer.dtypes import Array, DType
+from glinfer.dtypes import DType
 from glinfer.errors import UnsupportedError
-from glinfer.ir import Constant, Input, Shape, Size, Tensor
-from glinfer_webgl_compat._compile.description import Alarm, Description, Draw, Format, Texture, Transfer
-from glinfer_webgl_compat._compile.es100 import Es100Shader, constant_refusal
+from glinfer.ir import Input, Shape, Size, Tensor
+from glinfer_webgl_compat._compile.es100 import constant_refusal, new_shader
 from glinfer_webgl_compat._compile.products import QuadProduct
-from glinfer_webgl_compat._compile.settings import Capabilities
-from glinfer_webgl_compat._compile.shader import Placed, Shader, vertex_source
+from glinfer_webgl_compat._compile.shader import Placed, Shader
 from glinfer_webgl_compat._compile.storage import Storage, StoragePolicy
+from glinfer_webgl_compat._glsl import vertex_source
+from glinfer_webgl_compat._program import VERSION, Draw, Format, OverflowFlag, Program, Texture, Transfer, Weights
+from glinfer_webgl_compat._target import Capabilities
 
 
-def new_shader(glsl: int, memory: dict[Tensor, Placed], alarm: int | None = None) -> Shader:
-    return Es100Shader(memory, alarm) if glsl == 1 else Shader(glsl, memory)
+class _Request(NamedTuple):
+    """A texture that a tensor asks for. Requests of one family may be served by one texture."""
+
+    format: Format
+    width: int
+    height: Size
+    family: Hashable
+    weights: Weights | None = None
 
 
-class Assembly:
-    """A plan being compiled. Until `finish`, each use of memory has a texture of its own."""
+class ProgramBuilder:
+    """A Program in the making. Until `finish`, each use of memory has a texture of its own."""
 
     def __init__(self, schedule: Schedule, capabilities: Capabilities, policy: StoragePolicy) -> None:
         self.capabilities, self.policy = capabilities, policy
@@ -34,24 +41,24 @@ class Assembly:
         products = [step.primitive for step in schedule.steps if isinstance(step.primitive, QuadProduct)]
         self.image_widths = [product.space[-1] for product in products if product.space]
         self.draws: list[Draw] = []
-        self._textures: list[Texture] = []
-        self._families: list[Hashable] = []
-        self._alarms: list[Alarm] = []
+        self._steps = {step: position for position, step in enumerate(schedule.steps)}
+        self._shaders: dict[str, int] = {}
+        self._requests: list[_Request] = []
+        self._flags: list[OverflowFlag] = []
         for tensor in schedule.constants:
             if capabilities.glsl == 1 and (reason := constant_refusal(tensor)):  # a pass or a kernel made it
                 raise UnsupportedError(f"{', '.join(tensor.origin) or 'a constant'}: {reason}")
             self._place_constant(policy.of_constant(tensor))
         self._inputs = [self._input(tensor) for tensor in schedule.inputs]
 
-    def shader(self, alarm: int | None = None) -> Shader:
-        return new_shader(self.capabilities.glsl, self.memory, alarm)
+    def shader(self, flag: int | None = None) -> Shader:
+        return new_shader(self.capabilities.glsl, self.memory, flag)
 
     def scratch(self, format: Format, width: int, height: Size, family: Hashable = None) -> int:
         """A texture to draw to. It shares memory only within its `family`."""
-        self._textures.append(Texture(format, width, height))
         varying_height = None if isinstance(height, int) else ir.size_key(height)
-        self._families.append((format, width.bit_length(), varying_height, family))
-        return len(self._textures) - 1
+        self._requests.append(_Request(format, width, height, (format, width.bit_length(), varying_height, family)))
+        return len(self._requests) - 1
 
     def place(self, storage: Storage) -> Placed:
         textures = tuple(self.scratch(storage.format, storage.width, rows) for rows in storage.parts)
@@ -65,23 +72,23 @@ class Assembly:
         self.memory[tensor] = Placed(storage, textures, bands)
         return self.memory[tensor]
 
-    def alarm(self, storage: Storage) -> Placed:
-        """Textures in which a draw raises the alarm. The draws of one layout share them."""
+    def overflow_flag(self, storage: Storage) -> Placed:
+        """Textures in which a draw marks the integers that overflow. The draws of one layout share them."""
         textures = []
-        for rows in storage.parts:
-            alarm = next((a for a in self._alarms if a.width == storage.width and ir.same_size(a.rows, rows)), None)
-            if alarm is None:
-                alarm = Alarm(self.scratch("rgba8", storage.width, rows, len(self._alarms)), storage.width, rows)
-                self._alarms.append(alarm)
-            textures.append(alarm.texture)
+        for height, rows in zip(storage.parts, ir.formulas(storage.parts), strict=True):
+            flag = next((flag for flag in self._flags if (flag.width, flag.rows) == (storage.width, rows)), None)
+            if flag is None:
+                flag = OverflowFlag(self.scratch("rgba8", storage.width, height, len(self._flags)), storage.width, rows)
+                self._flags.append(flag)
+            textures.append(flag.texture)
         return Placed(storage, tuple(textures))
 
     def draw(
         self, step: Step | None, shader: Shader, title: str, targets: Sequence[int], rows: Size, cost: Size
     ) -> None:
         """Add a draw over the first rows of some textures."""
-        draft = self.draft(step, shader, title, self._textures[targets[0]].width, cost)
-        self.draws.append(replace(draft, targets=tuple(targets), rows=rows))
+        draft = self.draft(step, shader, title, self._requests[targets[0]].width, cost)
+        self.draws.append(replace(draft, targets=tuple(targets), rows=ir.formulas([rows])[0]))
 
     def draft(self, step: Step | None, shader: Shader, title: str, width: int, cost: Size) -> Draw:
         """A draw that has no targets and no rows yet."""
@@ -90,14 +97,16 @@ class Assembly:
                 f"{', '.join(step.origin) if step else title} reads {len(shader.samplers)} textures at once, "
                 f"and the limit on samplers is {self.capabilities.samplers}"
             )
-        return Draw(step, shader.source([title]), tuple(shader.samplers), (), width, 0, tuple(shader.sizes), cost)
+        number = self._shaders.setdefault(shader.source([title]), len(self._shaders))
+        position, sizes = None if step is None else self._steps[step], ir.formulas(shader.sizes)
+        return Draw(position, number, tuple(shader.samplers), (), width, 0, sizes, *ir.formulas([cost]))
 
     def transfer(self, name: str, tensor: Tensor, shape: Shape, dtype: DType) -> Transfer:
         storage, textures = self.memory[tensor].storage, self.memory[tensor].textures
-        parts = tuple(zip(textures, storage.parts, strict=True))
-        return Transfer(name, dtype, shape, storage.format, storage.lanes, storage.width, parts)
+        parts = tuple(zip(textures, ir.formulas(storage.parts), strict=True))
+        return Transfer(name, dtype, ir.formulas(shape), storage.format, storage.lanes, storage.width, parts)
 
-    def finish(self, outputs: Sequence[Transfer]) -> Description:
+    def finish(self, outputs: Sequence[Transfer]) -> Program:
         textures, slots = self._share_textures(outputs)
 
         def moved(transfer: Transfer) -> Transfer:
@@ -109,13 +118,16 @@ class Assembly:
             )
             for draw in self.draws
         ]
-        return Description(
+        return Program(
+            VERSION,
             vertex_source(self.capabilities.glsl),
-            tuple(textures),
+            tuple(self._shaders),
+            tuple(Texture(x.format, x.width, ir.formulas([x.height])[0], x.weights) for x in textures),
             tuple(map(moved, self._inputs)),
             tuple(draws),
             tuple(map(moved, outputs)),
-            tuple(replace(alarm, texture=slots[alarm.texture]) for alarm in self._alarms),
+            tuple(replace(flag, texture=slots[flag.texture]) for flag in self._flags),
+            tuple(step.origin for step in self._steps),
         )
 
     def _input(self, tensor: Tensor) -> Transfer:
@@ -124,28 +136,24 @@ class Assembly:
         return self.transfer(tensor.source.name, tensor, tensor.shape, tensor.dtype)
 
     def _place_constant(self, storage: Storage) -> None:
-        source = storage.tensor.source
-        assert isinstance(source, Constant)
-        key = f"{source.key} {storage.tensor.dtype} {storage.encoding} {storage.shape} {storage.block} {storage.width}"
         for part, texture in enumerate(self.place(storage).textures):
-            data: Callable[[], Array] = functools.partial(_part_of, storage, source, part)
-            self._textures[texture] = replace(self._textures[texture], key=f"{key} {part}", data=data)
+            self._requests[texture] = self._requests[texture]._replace(weights=storage.weights(part))
 
-    def _share_textures(self, outputs: Sequence[Transfer]) -> tuple[list[Texture], dict[int, int]]:
+    def _share_textures(self, outputs: Sequence[Transfer]) -> tuple[list[_Request], dict[int, int]]:
         """The textures that are really made, and which of them stands for each of the provisional ones."""
-        uses = [[n for x in self._inputs for n, _ in x.textures] + [alarm.texture for alarm in self._alarms]]
+        uses = [[n for x in self._inputs for n, _ in x.textures] + [flag.texture for flag in self._flags]]
         uses += [[*draw.samplers, *draw.targets] for draw in self.draws]
-        uses += [[n for x in outputs for n, _ in x.textures] + [alarm.texture for alarm in self._alarms]]
+        uses += [[n for x in outputs for n, _ in x.textures] + [flag.texture for flag in self._flags]]
         last_use = {n: time for time, used in enumerate(uses) for n in used}
-        made: list[Texture] = []
+        made: list[_Request] = []
         slots: dict[int, int] = {}
         idle: dict[Hashable, list[int]] = {}
         for time, used in enumerate(uses):
             for n in used:
-                wanted, candidates = self._textures[n], idle.setdefault(self._families[n], [])
+                wanted, candidates = self._requests[n], idle.setdefault(self._requests[n].family, [])
                 if n in slots:
                     continue
-                if wanted.data is None and candidates:
+                if wanted.weights is None and candidates:
                     slots[n] = min(candidates, key=lambda slot: abs(ir.hint(made[slot].height - wanted.height)))
                     candidates.remove(slots[n])
                     made[slots[n]] = _covering(made[slots[n]], wanted)
@@ -153,15 +161,10 @@ class Assembly:
                     slots[n] = len(made)
                     made.append(wanted)
             for n in dict.fromkeys(used):
-                if last_use[n] == time and self._textures[n].data is None:
-                    idle[self._families[n]].append(slots[n])
+                if last_use[n] == time and self._requests[n].weights is None:
+                    idle[self._requests[n].family].append(slots[n])
         return made, slots
 
 
-def _covering(a: Texture, b: Texture) -> Texture:
-    return Texture(a.format, max(a.width, b.width), max(a.height, b.height, key=ir.hint))
-
-
-def _part_of(storage: Storage, source: Constant, part: int) -> Array:
-    start = part * storage.width
-    return storage.pack(source.read())[start : start + int(storage.parts[part])]
+def _covering(a: _Request, b: _Request) -> _Request:
+    return a._replace(width=max(a.width, b.width), height=max(a.height, b.height, key=ir.hint))

@@ -1,0 +1,66 @@
+"""A stage: some consecutive nodes of a graph, their plan, and the names of the values that it takes and gives."""
+
+from collections.abc import Mapping, MutableSequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from glinfer.backend import DeviceTensor
+from glinfer.ir import Constant
+from glinfer.program import Plan, plain_data
+
+#: The structure of a value: "tensor", a constant's key, the name of another type, or a tuple of these for a sequence.
+Outline: TypeAlias = str | tuple[Any, ...]
+#: The position of one of a plan's results, a tuple of these for a sequence, or None for an empty optional.
+Result: TypeAlias = int | tuple[Any, ...] | None
+
+
+@plain_data
+class Obstacle:
+    """Why a node has no plan: it needs earlier results, it has no lowering, or the device refuses its lowering."""
+
+    kind: Literal["needs run", "needs host", "refused"]
+    reason: str
+
+
+@plain_data
+class Stage:
+    #: The values that planning looked at. Their tensors, in order, are the plan's inputs.
+    inputs: dict[str, Outline]
+    plan: Plan
+    results: dict[str, Result]
+    #: The position of the next stage's first node.
+    end: int
+    #: The values that no later node reads.
+    dead: tuple[str, ...]
+    #: The results that the next stage is likely to read on the host.
+    read_next: tuple[str, ...]
+    #: If set, the stage is one node that runs by itself, and its plan only has guards.
+    obstacle: Obstacle | None
+    #: What its operators warned of. Each session that uses it logs these.
+    warnings: tuple[str, ...]
+
+    def tensors_in(self, values: Mapping[str, Any]) -> list[Any] | None:
+        """The plan's inputs among a run's values, or None if those have another structure."""
+        tensors: list[Any] = []
+        for name, outline in self.inputs.items():
+            if outline_of(values[name], tensors) != outline:
+                return None
+        return tensors
+
+
+def outline_of(value: Any, tensors: MutableSequence[Any]) -> Outline:
+    """The structure of one of a run's values. Its tensors are appended to `tensors`."""
+    if isinstance(value, np.ndarray | DeviceTensor):
+        tensors.append(value)
+        return "tensor"
+    if isinstance(value, list):
+        return tuple([outline_of(item, tensors) for item in value])
+    return value.key if isinstance(value, Constant) else type(value).__name__
+
+
+def assembled(result: Result, made: list[Any]) -> Any:
+    """One of a run's values, from the results of a plan."""
+    if isinstance(result, tuple):
+        return [assembled(item, made) for item in result]
+    return None if result is None else made[result]

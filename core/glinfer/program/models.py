@@ -1,0 +1,78 @@
+"""A whole model in a form that needs no planner: calls of plans, branches and loops, over numbered values."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from glinfer.dtypes import DType
+from glinfer.program.encoding import Blob, plain_data
+from glinfer.program.plans import Plan
+
+
+@plain_data
+class TensorType:
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+@plain_data
+class Call:
+    """Run one of the model's plans. If the values do not fit its patterns and guards, the run fails."""
+
+    plan: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@plain_data
+class Block:
+    """Instructions, which may also use the values of the blocks around them."""
+
+    inputs: tuple[int, ...]
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+
+
+@plain_data
+class Branch:
+    """Read a condition back, run one of two blocks, and take its outputs."""
+
+    condition: int
+    then: Block
+    otherwise: Block
+    outputs: tuple[int, ...]
+
+
+@plain_data
+class Loop:
+    """Run `body` at most `trips` times, and while a condition holds. Either may be None, for no such end.
+
+    The body takes the number of the iteration, the condition and the state. It gives the next condition, the next
+    state, and then rows. The outputs are the last state, and each row's values stacked along a new first axis.
+    """
+
+    trips: int | None
+    condition: int | None
+    state: tuple[int, ...]
+    body: Block
+    #: The shapes in which the body takes the iteration and the condition, which have one element each.
+    counter_shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    #: What each stack is if the body never runs.
+    empty_stacks: tuple[TensorType, ...]
+    outputs: tuple[int, ...]
+
+
+Instruction: TypeAlias = Call | Branch | Loop
+
+
+@plain_data
+class CompiledModel:
+    """`main` takes the inputs, and gives the outputs, in the order of these dicts."""
+
+    inputs: dict[str, TensorType]
+    #: An output whose size depends on data has the shape that it had for the example inputs.
+    outputs: dict[str, TensorType]
+    plans: tuple[Plan, ...]
+    #: The values that are the same in every run, by their numbers.
+    constants: dict[int, Blob]
+    main: Block
