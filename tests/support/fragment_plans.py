@@ -1,5 +1,6 @@
 """Runs a model on a fragment backend, checks it against onnxruntime, and shows what it was compiled to."""
 
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +28,7 @@ class Compiled:
 
     def __init__(self, loaded):
         program, steps = loaded.stage.plan.program, dict(enumerate(loaded.executable.steps))
-        self.textures = program.textures
+        vars(self).update(vars(program))
         self.draws = [
             SimpleNamespace(**vars(draw) | {"source": program.shaders[draw.shader], "step": steps.get(draw.step)})
             for draw in program.draws
@@ -36,8 +37,8 @@ class Compiled:
 
 def watched(session):
     """A list that gets the Program of each plan that the session runs."""
-    plans = []
-    session._context.watcher = lambda loaded, *_: loaded.executable and plans.append(Compiled(loaded))
+    plans, compiled = [], functools.cache(Compiled)
+    session._context.watcher = lambda loaded, *_: loaded.executable and plans.append(compiled(loaded))
     return plans
 
 

@@ -19,7 +19,9 @@ def record_branch(node: Node, inputs: list[Any], recording: Recording, tracing: 
     then, then_results = recording.block((), tracing(node.attributes["then_branch"]))
     otherwise, other_results = recording.block((), tracing(node.attributes["else_branch"]))
     outputs = [_either(recording, *pair) for pair in zip(then_results, other_results, strict=True)]
-    recording.instructions.append(Branch(recording.number_of(inputs[0]), then, otherwise, _numbers(outputs)))
+    recording.instructions.append(
+        Branch(node.label, recording.number_of(inputs[0]), then, otherwise, _numbers(outputs))
+    )
     return outputs
 
 
@@ -42,7 +44,9 @@ def record_loop(node: Node, inputs: list[Any], recording: Recording, tracing: Tr
     stacks = [Placeholder(recording, x.dtype, (_ASSUMED_TRIPS, *x.shape), (True, *free_axes(x))) for x in rows]
     empty = tuple(TensorType(x.dtype, (0, *x.shape)) for x in rows)
     outputs, shapes = [*widened, *stacks], (counter_shape, condition_shape)
-    recording.instructions.append(Loop(operands[0], operands[1], first, body, shapes, empty, _numbers(outputs)))
+    recording.instructions.append(
+        Loop(node.label, operands[0], operands[1], first, body, shapes, empty, _numbers(outputs))
+    )
     return outputs
 
 

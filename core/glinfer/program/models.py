@@ -37,6 +37,7 @@ class Block:
 class Branch:
     """Read a condition back, run one of two blocks, and take its outputs."""
 
+    node: str
     condition: int
     then: Block
     otherwise: Block
@@ -51,6 +52,7 @@ class Loop:
     state, and then rows. The outputs are the last state, and each row's values stacked along a new first axis.
     """
 
+    node: str
     trips: int | None
     condition: int | None
     state: tuple[int, ...]

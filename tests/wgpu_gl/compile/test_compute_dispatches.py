@@ -23,6 +23,6 @@ def test_dispatches(backend, name):
     model, feeds = getattr(architectures, name)()
     with glinfer.InferenceSession(model, backend=backend, host_fallback=False, limits={"cores": 132}) as session:
         load = mock.Mock(side_effect=glinfer.GlinferError("planned"))
-        with mock.patch.object(session._context.device, "load", load), pytest.raises(glinfer.GlinferError):
+        with mock.patch.object(session._context.device, "compile", load), pytest.raises(glinfer.GlinferError):
             session.run(None, feeds)
     assert Counter(step.kernel.name for step in load.call_args.args[0].steps) == EXPECTED[name]

@@ -83,8 +83,9 @@ def _compiled(model: Path, target: str, capabilities: Capabilities, inputs: Mapp
     device = FragmentDevice(DeviceInfo(target, 0, "a browser", "integrated"), capabilities, Options())
     try:
         compiled = compile_model(model, device, inputs)
-        if not all(isinstance(instruction, Call) for instruction in compiled.main.instructions):
-            raise UnsupportedError("a branch or a loop's length depends on the data, and an export's are fixed")
+        for instruction in compiled.main.instructions:
+            if not isinstance(instruction, Call):
+                raise UnsupportedError(f"{instruction.node}: its course depends on the data, and an export's is fixed")
     except UnsupportedError as error:
         raise UnsupportedError(f"the model cannot be exported to {target}: {error}") from error
     return compiled
@@ -204,7 +205,7 @@ class _Variant:
             "vertex": self._shared.shader(program.vertex_source),
             "inputs": [transfer(x) for x in program.inputs],
             "draws": [draw(x) for x in program.draws],
-            "overflowFlags": [(numbers[x.texture], x.width, x.rows) for x in program.overflow_flags],
+            "flags": [(numbers[x.texture], x.width, x.rows) for x in program.overflow_flags],
             "outputs": [transfer(x) for x in program.outputs],
         }
 

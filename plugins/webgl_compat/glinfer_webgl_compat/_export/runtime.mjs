@@ -204,7 +204,7 @@ class Device {
       inputs: plan.inputs.map((transfer) => this.staged(transfer, "written")),
       draws: plan.draws.map((draw) => this.resolve(draw)),
       outputs: plan.outputs.map((transfer) => this.staged(transfer, "read")),
-      overflowFlags: plan.overflowFlags,
+      flags: plan.flags,
     }));
     gl.bindBuffer(gl.ARRAY_BUFFER, this.create("Buffer"));
     gl.bufferData(gl.ARRAY_BUFFER, new Float32Array([-1, -1, 1, -1, -1, 1, 1, 1]), gl.STATIC_DRAW);
@@ -369,17 +369,17 @@ class Device {
     return Object.fromEntries(outputs);
   }
 
-  replay({ inputs, draws, overflowFlags, outputs }, values) {
+  replay({ inputs, draws, flags, outputs }, values) {
     const { gl } = this;
     inputs.forEach((transfer, n) => this.upload(transfer, values[n]));
-    for (const [texture, width, rows] of overflowFlags) {
+    for (const [texture, width, rows] of flags) {
       gl.bindFramebuffer(gl.FRAMEBUFFER, this.framebuffer([texture]));
       gl.scissor(0, 0, width, rows);
       gl.clear(gl.COLOR_BUFFER_BIT);
     }
     this.fetches = 0;
     for (const draw of draws) this.draw(draw);
-    for (const flag of overflowFlags) this.checkOverflow(flag, draws);
+    for (const flag of flags) this.checkOverflow(flag, draws);
     return outputs.map((transfer) => this.download(transfer));
   }
 
