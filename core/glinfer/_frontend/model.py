@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from glinfer._frontend.loop_shapes import infer_scan_outputs
 from glinfer._frontend.storage import Storage
 from glinfer._frontend.tensors import SMALL_ELEMENTS, external_tensors, read_constant
 from glinfer._frontend.validation import Use, validate
-from glinfer.errors import ModelError, UnsupportedError
+from glinfer.errors import InputError, ModelError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Model:
             return read_graph(self.proto.graph, Imports(opsets_of(self.proto), functions_of(self.proto), self.storage))
 
 
-def load(source: files.ModelSource) -> Model:
+def load(source: files.ModelSource, transform: Callable[[ModelProto], object] | None = None) -> Model:
     storage = Storage.of(source)
     proto = source if isinstance(source, ModelProto) else files.read_model(source, storage.hold)
     name = files.name_of(source)
@@ -49,6 +49,11 @@ def load(source: files.ModelSource) -> Model:
         operators = validate(proto)
     own = ModelProto(**_fields(proto, but=("graph", "training_info")))
     _copy_without_weights(proto.graph, own.graph, storage)
+    if transform is not None:
+        if not callable(transform) or transform(own) not in (None, own):
+            raise InputError("transform must be a function that changes the model in place")
+        with _blaming(f"{name} after its transform"):
+            operators = validate(own)
     infer_scan_outputs(own)
     return Model(name, own, storage, operators)
 

@@ -10,8 +10,10 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
+
+from onnx import ModelProto
 
 from glinfer._executor.plan_cache import PlanCache
 from glinfer._executor.runner import Context, Runner
@@ -41,7 +43,8 @@ class InferenceSession:
     `model` is a path, bytes or an `onnx.ModelProto`. `backend` is "auto" or a backend's name, and `device` an index
     or part of a name. With `host_fallback=False`, a node that would be computed on the host raises. `plugins` adds
     modules, module names or operators to this session alone, and `block_plugins` names installed ones to leave out.
-    `max_loop_iterations` bounds every Loop. Other keywords go to the backend.
+    `max_loop_iterations` bounds every Loop. `transform` changes the session's copy of the model in place, with no
+    need to load its large weights, which appear as external data. Other keywords go to the backend.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class InferenceSession:
         plugins: Iterable[object] = (),
         block_plugins: Iterable[str] = (),
         max_loop_iterations: int | None = None,
+        transform: Callable[[ModelProto], object] | None = None,
         **backend_options: Any,
     ) -> None:
         added, blocked = several(plugins), several(block_plugins)
@@ -62,7 +66,7 @@ class InferenceSession:
             backend, host_fallback, device, precision, added, blocked, max_loop_iterations, backend_options
         )
         try:
-            self._open(load(model), options)
+            self._open(load(model, transform), options)
         except GlinferError:
             raise
         except Exception as error:
