@@ -1,6 +1,6 @@
 """Scatter: writes at positions that come as data. In the expansion each result looks for its own updates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,9 @@ from glinfer.ir.expr import apply, as_index
 from glinfer.ir.graph import Primitive, ReduceOp, Tensor, Values, identity_of, map_, reduce_
 from glinfer.ir.node import Expr
 from glinfer.ir.scalar_ops import SCALAR_OPS
-from glinfer.ir.sizes import upper_bound
 from glinfer.tensor.math import where
 from glinfer.tensor.scans import running, suits_one_loop
-from glinfer.tensor.sorting import argsort, last_true
+from glinfer.tensor.sorting import argsort, count_below
 from glinfer.tensor.views import move_axis, stored
 
 
@@ -36,13 +35,25 @@ class Scatter(Primitive):
             return self._written(last, updates)
         if op is not None and suits_one_loop(x.size, count):
             return self._combined_by_loop(op, positions)
+        order, starts = self.segments()
+        if op is None:
+            return self.overwritten(order, starts)
+        # After a running total, the last of each target's updates holds all of them.
+        targets = stored(map_(order.shape, lambda g, m: positions[g, order[g, m]]))
+        lanes = move_axis(stored(map_(updates.shape, lambda g, m, w: updates[g, order[g, m], w], updates.dtype)), 1, 2)
+        totals = running(op, lanes, map_(lanes.shape, lambda g, _, m: targets[g, m]))
+        return self._written(self._last_of_each(starts, lambda _, m: m), move_axis(totals, 2, 1))
+
+    def segments(self) -> tuple[Tensor, Tensor]:
+        """The order that sorts the updates by target, and where in it each row's begin, [groups, rows + 1]."""
+        positions, (groups, rows, _) = self.positions, self.x.shape
         order = argsort(positions)
         targets = stored(map_(order.shape, lambda g, m: positions[g, order[g, m]]))
-        updates = map_(updates.shape, lambda g, m, w: updates[g, order[g, m], w], updates.dtype)
-        if op is not None:  # the last of each target's updates then holds all of them
-            lanes = move_axis(stored(updates), 1, 2)
-            updates = move_axis(running(op, lanes, map_(lanes.shape, lambda g, _, m: targets[g, m])), 2, 1)
-        return self._written(self._last_updates(targets), updates)
+        return order, stored(map_((groups, rows + 1), lambda g, row: count_below(targets, (g,), row)))
+
+    def overwritten(self, order: Tensor, starts: Tensor) -> Tensor:
+        """The result where there is no `op`, given the `segments`."""
+        return self._written(self._last_of_each(starts, lambda g, m: order[g, m]), self.updates)
 
     def evaluate(self, values: Values) -> Array:
         result, positions = np.array(values.of(self.x)), values.of(self.positions)
@@ -62,17 +73,14 @@ class Scatter(Primitive):
         combined = reduce_(op, self.x.shape, positions.shape[1:], term)
         return map_(self.x.shape, lambda *i: apply(op, self.x[i], combined[i]), self.x.dtype)
 
-    def _last_updates(self, targets: Tensor) -> Tensor:
-        """For each row of x, where the sorted targets name it for the last time, or -1."""
-        count = targets.shape[1]
+    def _last_of_each(self, starts: Tensor, source: Callable[[Expr, Expr], Expr]) -> Tensor:
+        """For each row of x, the `source` of the last place in its segment, or -1 if that is empty."""
 
         def element(group: Expr, row: Expr) -> Any:
-            last = last_true(0, upper_bound(count) - 1, lambda m: (m < count) & (targets[group, m] <= row))
-            return where(targets[group, last] == row, last, -1)
+            end = as_index(starts[group, row + 1])
+            return where(starts[group, row] < end, source(group, end - 1), -1)
 
-        result = map_(self.x.shape[:2], element)
-        result.pinned = True
-        return result
+        return map_(self.x.shape[:2], element)
 
     def _written(self, last: Tensor, updates: Tensor) -> Tensor:
         def element(group: Expr, row: Expr, lane: Expr) -> Any:

@@ -95,7 +95,7 @@ class Sort(Primitive):
                 return ~self._precedes(keys[(*row, b)], keys[(*row, a)])
 
             most = minimum(place, in_left)
-            taken = last_true(maximum(place - in_right, 0), kept, lambda n: (n <= most) & left_first(n - 1, place - n))
+            taken = _last_true(maximum(place - in_right, 0), kept, lambda n: (n <= most) & left_first(n - 1, place - n))
             rest = place - taken
             is_left = (rest >= in_right) | ((taken < in_left) & left_first(taken, rest))
             return order[(*row, where(is_left, left + taken, right + rest))]
@@ -105,12 +105,18 @@ class Sort(Primitive):
         return result
 
 
-def last_true(start: Expr | int, reach: int, holds: Callable[[Expr], Expr]) -> Expr:
+def _last_true(start: Expr | int, reach: int, holds: Callable[[Expr], Expr]) -> Expr:
     """Binary search: the last index, at most `reach` past `start`, before `holds` turns false for good."""
     found = as_index(start)
     for bit in reversed(range(reach.bit_length())):
         found = where(holds(found + (1 << bit)), found + (1 << bit), found)
     return found
+
+
+def count_below(rising: Tensor, row: Sequence[Expr], value: Any) -> Expr:
+    """How many elements of one sorted row are less than a value, by a binary search."""
+    length = rising.shape[-1]
+    return _last_true(0, min(upper_bound(length), 2**31 - 1), lambda n: (n <= length) & (rising[(*row, n - 1)] < value))
 
 
 def argsort(x: Tensor, axis: int = -1, *, descending: bool = False, count: Size | None = None) -> Tensor:

@@ -6,7 +6,18 @@ from typing import Any
 from glinfer import tensor as T
 from glinfer.backend import Kernel
 from glinfer.ir import Map, Primitive, Reduce
-from glinfer_wgpu_gl._compile.kernels import attention, convolutions, gemm, maps, products, reductions, rows
+from glinfer_wgpu_gl._compile.kernels import (
+    attention,
+    convolutions,
+    gemm,
+    maps,
+    products,
+    reductions,
+    rows,
+    scans,
+    scattering,
+    sorting,
+)
 from glinfer_wgpu_gl._compile.kernels.tilings import Gemm
 
 #: The family of targets that the kernels are registered for.
@@ -33,4 +44,11 @@ KERNELS = [
     _kernel("softmax", T.Softmax, build=rows.build_softmax, applies=rows.fits),
     _kernel("norm", T.Norm, build=rows.build_norm, applies=rows.fits),
     _kernel("attention", T.Attention, build=attention.build, applies=attention.fits),
+    _kernel("scan in tiles", T.Scan, rewrite=scans.rewrite),
+    _kernel("scan", scans.TiledScan, build=scans.build),
+    _kernel("sort in tiles", T.Sort, rewrite=sorting.rewrite),
+    _kernel("sort", sorting.SortTiles, build=sorting.build_tiles),
+    _kernel("merge", sorting.MergeRuns, build=sorting.build_merge),
+    _kernel("scatter", T.Scatter, rewrite=scattering.rewrite, applies=scattering.is_large),
+    _kernel("segment reduce", scattering.SegmentReduce, build=scattering.build),
 ]
