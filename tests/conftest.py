@@ -32,7 +32,9 @@ ENFORCED_BY_WGPU = {
     "max-storage-buffer-binding-size": WEBGPU["binding_bytes"],
     "max-buffer-size": WEBGPU["buffer_bytes"],
 }
-LEAST_LIMITS = {"gl": WEBGPU, "wgpu": WEBGPU, "gles": GLES31} | dict.fromkeys(("webgl", *FRAGMENT_BACKENDS), WEBGL1)
+LEAST_LIMITS = {"vulkan": WEBGPU, "gl": WEBGPU, "wgpu": WEBGPU, "gles": GLES31} | dict.fromkeys(
+    ("webgl", *FRAGMENT_BACKENDS), WEBGL1
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,7 @@ from support.models import make_model, noise
 
 RELU = make_model("y = Relu(x)", {"x": noise(2)})
 #: A name after a bar is part of a regular expression for the drivers' libraries.
-BACKENDS = r"(?<![\w|])(gl|gles|gl33|wgpu|webgl\d?)\b"
+BACKENDS = r"(?<![\w|])(vulkan|gl|gles|gl33|wgpu|webgl\d?)\b"
 
 
 def test_core_names_no_plugin_and_no_backend_of_theirs():

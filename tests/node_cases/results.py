@@ -7,7 +7,7 @@ from pathlib import Path
 
 BACKENDS = ("numpy", "gl", "wgpu", "gl33", "webgl2", "webgl1")
 #: Backends that must have the outcomes of another, since they run its kernels on its driver.
-RECORDED_AS = {"gles": "gl"}
+RECORDED_AS = {"gles": "gl", "vulkan": "gl"}
 #: The release of onnx whose cases were recorded.
 ONNX_RELEASE = "1.24"
 

@@ -15,7 +15,7 @@ RESET_NOTIFICATION_STRATEGY, LOSE_CONTEXT_ON_RESET, GUILTY_CONTEXT_RESET = 0x825
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only EGL has several devices")
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name not in ("numpy", "wgpu")])
+@pytest.fixture(params=[name for name in BACKENDS if name not in ("numpy", "vulkan", "wgpu")])
 def gl_backend(request):
     return require(request.param)
 

@@ -134,5 +134,5 @@ def test_the_plugin_runs_everywhere_and_its_shader_on_gl(acme, backend):
     with glinfer.InferenceSession(model, **options) as session:
         assert_close(session.run(None, feeds), [wanted])
     launches = diagnostics.inspect(model, **options).launches
-    assert [launch.kernel for launch in launches].count("acme moving max") == (backend == "gl")
+    assert [launch.kernel for launch in launches].count("acme moving max") == (backend in ("gl", "vulkan"))
     assert not any("MovingMax 'b'" in launch.nodes for launch in launches)

@@ -9,12 +9,14 @@ import pytest
 import glinfer
 from support.models import make_model
 
-BACKENDS = os.environ.get("GLINFER_TEST_BACKENDS", "numpy gl wgpu gles webgl1 webgl2 gl33").replace(",", " ").split()
+BACKENDS = (
+    os.environ.get("GLINFER_TEST_BACKENDS", "numpy vulkan gl wgpu gles webgl1 webgl2 gl33").replace(",", " ").split()
+)
 AT_LEAST_LIMITS = os.environ.get("GLINFER_TEST_LIMITS") == "least"
 SOAK = bool(os.environ.get("GLINFER_TEST_SOAK"))
 DRIVERS = "libegl1 libgl1 libgles2 libgl1-mesa-dri libvulkan1 mesa-vulkan-drivers"
 CANNOT_OPEN = "cannot open here"
-COMPUTE_BACKENDS = ("gl", "wgpu", "gles")
+COMPUTE_BACKENDS = ("vulkan", "gl", "wgpu", "gles")
 FRAGMENT_BACKENDS = ("webgl1", "webgl2", "gl33")
 ROOT = Path(__file__).parents[2]
 

@@ -12,7 +12,7 @@ from support.random_graphs import RandomGraph
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graph(backend, seed):
     # A software renderer has kernels of its own, unless it claims a real GPU's cores.
-    as_a_gpu = {"limits": {"cores": 132}} if seed % 2 and backend in ("gl", "wgpu", "gles") else {}
+    as_a_gpu = {"limits": {"cores": 132}} if seed % 2 and backend in ("vulkan", "gl", "wgpu", "gles") else {}
     compare(backend, RandomGraph(seed, runs=3, nodes=8), **as_a_gpu)
 
 

@@ -1,4 +1,4 @@
-"""A hand-written shader for the backend `gl`. The others go on using `MovingMax.expand`."""
+"""A hand-written shader for `gl`, which `vulkan` takes too. The others go on using `MovingMax.expand`."""
 
 from glinfer import dtypes, ir
 from glinfer.backend import Kernel
@@ -13,7 +13,7 @@ def applies(tensor, device):
 
 
 def build(step, device):
-    from glinfer_wgpu_gl import Shader  # only `gl` calls this, so the plugin also works without that backend
+    from glinfer_wgpu_gl import Shader  # only they call this, so the plugin also works without those backends
 
     x, width, output = step.primitive.x, step.primitive.width, step.output
     shader = Shader(step, THREADS)

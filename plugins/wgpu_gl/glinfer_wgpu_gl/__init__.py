@@ -1,4 +1,4 @@
-"""glinfer's compute backends, `gl`, `wgpu` and `gles`. `Shader` is for plugins that write a kernel by hand."""
+"""glinfer's compute backends: `vulkan`, `gl`, `wgpu` and `gles`. `Shader` is for hand-written kernels."""
 
 from __future__ import annotations
 

@@ -8,7 +8,8 @@ from glinfer.backend import Backend, Device
 from glinfer_wgpu_gl._device import ComputeDevice
 from glinfer_wgpu_gl._runtime.driver import Driver
 from glinfer_wgpu_gl._runtime.gl import contexts
-from glinfer_wgpu_gl._runtime.wgpu import adapters
+from glinfer_wgpu_gl._runtime.vulkan import adapters as vulkan
+from glinfer_wgpu_gl._runtime.wgpu import adapters as wgpu
 
 
 def _opener(open_driver: Callable[[Mapping[str, Any]], Driver]) -> Callable[[Mapping[str, Any]], Device]:
@@ -21,7 +22,8 @@ def _opengl(name: str, options: tuple[str, ...], priority: int) -> Backend:
 
 
 BACKENDS = [
+    Backend("vulkan", vulkan.devices, _opener(vulkan.open_driver), ("limits",), priority=30),
     _opengl("gl", ("context", "limits"), priority=20),
-    Backend("wgpu", adapters.devices, _opener(adapters.open_driver), ("wgpu_device", "limits"), priority=10),
+    Backend("wgpu", wgpu.devices, _opener(wgpu.open_driver), ("wgpu_device", "limits"), priority=10),
     _opengl("gles", ("limits",), priority=5),
 ]

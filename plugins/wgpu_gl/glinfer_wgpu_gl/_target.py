@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from glinfer.errors import InputError
 
@@ -14,8 +14,8 @@ CPU_CORES = 2
 #: Every device accepts offsets into a buffer that are multiples of this.
 ALIGNMENT = 256
 
-#: GLSL 4.30, GLSL ES 3.10, or WGSL.
-Dialect = Literal["glsl", "essl", "wgsl"]
+#: GLSL 4.30, GLSL ES 3.10, WGSL, or GLSL 4.50 for Vulkan.
+Dialect = Literal["glsl", "essl", "wgsl", "vulkan"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,30 @@ class Limits:
 _LEAST = {"invocations": 128, "shared_bytes": 16384, "bindings": 4, "binding_bytes": 256, "registers": 64}
 
 
+class MatrixShape(NamedTuple):
+    """A matrix unit's product of [rows, depth] by [depth, columns]. Halves sum in float32, and int8 in int32."""
+
+    operands: Literal["float16", "int8"]
+    rows: int
+    columns: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a device can do beyond the kernels' common language."""
+
+    #: If not 0, a shader may use GLSL's basic, vote, arithmetic and shuffle operations on subgroups. It then runs in
+    #: full subgroups of this size, so its threads must be a multiple of that, and at most 256.
+    subgroup_size: int = 0
+    #: Whether `dotPacked4x8EXT` multiplies four pairs of signed bytes in one instruction.
+    integer_dot_products: bool = False
+    matrices: tuple[MatrixShape, ...] = ()
+
+    def matrix(self, operands: str) -> MatrixShape | None:
+        return next((shape for shape in self.matrices if shape.operands == operands), None)
+
+
 @dataclass(frozen=True)
 class Tuning:
     """What autotuning has to say about the kernels' parameters."""
@@ -76,6 +100,7 @@ class Target:
     #: Whether large weights and the floats between steps may be stored in 16 bits.
     stores_halves: bool = False
     tuning: Tuning = Tuning()
+    features: Features = Features()
 
     @property
     def piece_bytes(self) -> int:

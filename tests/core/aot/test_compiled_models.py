@@ -23,7 +23,7 @@ from glinfer_wgpu_gl._backends import BACKENDS
 from glinfer_wgpu_gl._compile.device import TargetDevice
 from glinfer_wgpu_gl._target import Limits, Target
 
-DIALECTS = {"gl": "glsl", "gles": "essl", "wgpu": "wgsl"}
+DIALECTS = {"vulkan": "vulkan", "gl": "glsl", "gles": "essl", "wgpu": "wgsl"}
 X, W = noise(6, 8), noise(8, 8)
 BRANCH = """s = ReduceSum<keepdims=0>(x) c = Greater(s, zero) y = If(c) <
     then_branch = a () => (float[] p) { p = MatMul(x, w) }, else_branch = b () => (float[] q) { q = Neg(x) }>"""
@@ -117,12 +117,14 @@ from glinfer.program import from_json
 from glinfer_wgpu_gl._runtime.executable import ComputeExecutable
 from glinfer_wgpu_gl._runtime.gl import contexts
 from glinfer_wgpu_gl._runtime.memory import Memory
-from glinfer_wgpu_gl._runtime.wgpu import adapters
+from glinfer_wgpu_gl._runtime.vulkan import adapters as vulkan
+from glinfer_wgpu_gl._runtime.wgpu import adapters as wgpu
 from support.replayer import Replayer
 with open(folder + "/compiled", "rb") as file:
     text, arrays = pickle.load(file)
 blobs = [types.SimpleNamespace(key=key, shape=x.shape, dtype=x.dtype, read=x.copy) for key, x in arrays]
-driver = adapters.open_driver({{}}) if backend == "wgpu" else contexts.open_driver(backend, {{}})
+adapters = {{"vulkan": vulkan, "wgpu": wgpu}}.get(backend)
+driver = adapters.open_driver({{}}) if adapters else contexts.open_driver(backend, {{}})
 memory = Memory(driver, driver.limits)
 def load(program):
     return ComputeExecutable(program, driver, memory, driver.limits)

@@ -23,9 +23,7 @@ on_both_sizes = pytest.mark.parametrize("limits", [LARGE_GPU, SMALL_GPU], ids=["
 EXPANSIONS = types.ModuleType("expansions")
 EXPANSIONS.glinfer_kernels = glinfer.hookimpl(
     lambda: [
-        Kernel(
-            kind.__name__, kind, ("gl", "gles", "wgpu"), rewrite=lambda tensor, _: tensor.source.expand(), priority=9
-        )
+        Kernel(kind.__name__, kind, ("compute",), rewrite=lambda tensor, _: tensor.source.expand(), priority=9)
         for kind in (T.MatMul, T.Conv, T.Softmax, T.Norm, T.Attention)
     ]
 )
@@ -219,7 +217,7 @@ def test_a_strangers_kernel_is_built_for_each_step(compute_backend):
     from glinfer_wgpu_gl._compile.kernels import maps
 
     built = []
-    kernel = Kernel("own", ir.Map, ("gl", "gles", "wgpu"), lambda *a: built.append(a) or maps.build(*a), priority=9)
+    kernel = Kernel("own", ir.Map, ("compute",), lambda *a: built.append(a) or maps.build(*a), priority=9)
     plugin = types.SimpleNamespace(glinfer_kernels=glinfer.hookimpl(lambda: [kernel]))
     feeds = {"a": noise(5), "b": noise(5, seed=1)}
     run(compute_backend, make_model("y = Neg(a) y1 = Neg(b)", feeds), [feeds], plugins=[plugin])

@@ -66,9 +66,27 @@ class Wgpu:
         return fail
 
 
+class Vulkan:
+    """A call that fails does nothing, and returns an error. An upload has no call of its own that can fail."""
+
+    def __init__(self, driver, patch):
+        names = {
+            "allocate": ["CreateBuffer", "BindBufferMemory"],
+            "upload": ["BeginCommandBuffer", "EndCommandBuffer"],
+            "run": ["QueueSubmit", "CreateDescriptorPool", "AllocateDescriptorSets", "CreateCommandPool"],
+            "submit": ["QueueSubmit"],
+            "compile": ["CreateShaderModule"],
+            "link": ["CreateComputePipelines"],
+        }
+        self.calls = {action: [(driver.device, name) for name in names[action]] for action in names}
+
+    def failure(self, fault):
+        return lambda: {"memory": -2, "lost": -4, "shader": -13}[fault]
+
+
 def intercept(patch, session, action, fault=None, at=0):
     """Count a kind of call to the driver, and make the one numbered `at` fail. Gives the list of those made."""
-    boundary = (Wgpu if session.device.backend == "wgpu" else Gl)(session._context.device.driver, patch)
+    boundary = {"wgpu": Wgpu, "vulkan": Vulkan}.get(session.device.backend, Gl)(session._context.device.driver, patch)
     fail, made = fault and boundary.failure(fault), []
 
     def wrap(real):
@@ -101,7 +119,7 @@ def test_running_out_of_memory_at_any_call_is_an_error_and_the_session_recovers(
                 break
     assert len(messages) == at > 0
     assert all("ran out of memory" in message for message in messages)
-    assert action == "run" or "Conv '" in messages[0]
+    assert action == "run" or (action, compute_backend) == ("upload", "vulkan") or "Conv '" in messages[0]
 
 
 @pytest.mark.parametrize("action", ["compile", "link"])

@@ -81,6 +81,7 @@ NO_COMPUTE = {
     "MESA_GLES_VERSION_OVERRIDE": "3.0",
     "MESA_EXTENSION_OVERRIDE": "-GL_ARB_compute_shader -GL_ARB_shader_storage_buffer_object",
     "WGPU_BACKEND_TYPE": "OpenGL",
+    "VK_DRIVER_FILES": os.devnull,
 }
 AUTO = """
 import glinfer_wgpu_gl
@@ -94,7 +95,7 @@ with glinfer.InferenceSession(NEGATE, host_fallback=False) as session:
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does wgpu take OpenGL from the same Mesa")
 def test_on_a_gpu_without_compute_shaders_auto_takes_a_fragment_backend():
     require_mesa("gl33")
-    assert printed_by(AUTO, **NO_COMPUTE) == [*["BackendError BackendError"] * 3, "gl33 [-1.0, -2.0]"]
+    assert printed_by(AUTO, **NO_COMPUTE) == [*["BackendError BackendError"] * 4, "gl33 [-1.0, -2.0]"]
 
 
 def test_an_adapter_that_is_too_weak_or_will_not_open_gives_way_to_the_next(monkeypatch):
@@ -112,7 +113,7 @@ def test_an_adapter_that_is_too_weak_or_will_not_open_gives_way_to_the_next(monk
 
     listed = [card("weak", dict.fromkeys(real.limits, 0)), card("broken", real.limits), real]
     monkeypatch.setattr(adapters, "_adapters", lambda: listed)
-    monkeypatch.setattr(adapters, "_failed", set())
+    monkeypatch.setattr(adapters._candidates, "_failed", set())
     monkeypatch.setattr(_devices, "_open", {})
     assert [info.index for info in adapters.devices()] == [1, 2]
     with glinfer.InferenceSession(NEGATE, "wgpu") as session:

@@ -19,7 +19,7 @@ from glinfer_wgpu_gl._target import Limits, Target
 class TargetDevice(ProgramDevice):
     """Compiles for a Target, which need not be any real device's."""
 
-    families = (FAMILY,)
+    families: tuple[str, ...] = (FAMILY,)
 
     def __init__(self, info: DeviceInfo, target: Target) -> None:
         self.info, self.target = info, target

@@ -6,7 +6,7 @@ import itertools
 import logging
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,7 @@ from glinfer.backend import DeviceInfo, Worker
 from glinfer.dtypes import Array, DType
 from glinfer.errors import BackendError, DeviceLostError, InputError
 from glinfer_wgpu_gl._program import ShaderCode
-from glinfer_wgpu_gl._target import Dialect, Limits
+from glinfer_wgpu_gl._target import Dialect, Features, Limits
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("glinfer")
@@ -91,6 +91,7 @@ class Driver(ABC):
     info: DeviceInfo
     limits: Limits
     dialect: Dialect
+    features = Features()
 
     def __init__(self, worker: Worker | None) -> None:
         """`worker` is the device's thread. A driver on the caller's own context or device has none."""
@@ -137,14 +138,20 @@ class Driver(ABC):
         missing = [shader for shader in dict.fromkeys(shaders) if shader not in self._programs]
         if missing:
             _log.info("compiling %d shaders", len(missing))
-        self._programs.update(zip(missing, self.compile(missing, meanwhile), strict=True))
-        self.compiled += len(missing)
-        programs = [self._programs[shader] for shader in shaders]
-        for shader in shaders:
-            self._programs.move_to_end(shader)
+        made = dict(zip(missing, self.compile(missing, meanwhile), strict=True))
+        programs = {shader: made.get(shader) or self._programs[shader] for shader in shaders}
+        self._keep(programs)
+        return [programs[shader] for shader in shaders]
+
+    def precompile(self, shaders: Sequence[ShaderCode]) -> None:  # noqa: B027
+        """Compile on the caller's thread, if the API allows, so that `programs` need not hold up the device's."""
+
+    def _keep(self, programs: Mapping[ShaderCode, Resource]) -> None:
+        for shader, program in programs.items():
+            self.compiled += self._programs.pop(shader, None) is None
+            self._programs[shader] = program
         while len(self._programs) > _PROGRAMS_KEPT:
             self._programs.popitem(last=False)
-        return programs
 
     @abstractmethod
     def compile(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]: ...

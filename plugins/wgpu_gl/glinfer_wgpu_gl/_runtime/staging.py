@@ -7,7 +7,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,10 +23,10 @@ _COPYING_THREADS = 6
 class _Threads(Executor):
     """Daemon threads. The standard pool refuses work once the main thread has ended, though others may still run."""
 
-    def __init__(self) -> None:
+    def __init__(self, work: str, most: int) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-        for _ in range(min(8, os.cpu_count() or 1)):
-            threading.Thread(target=self._serve, name="glinfer copy", daemon=True).start()
+        for _ in range(min(most, os.cpu_count() or 1)):
+            threading.Thread(target=self._serve, name=f"glinfer {work}", daemon=True).start()
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -49,8 +49,9 @@ class _Threads(Executor):
 
 
 @functools.cache
-def threads() -> Executor:
-    return _Threads()
+def threads(work: Literal["copy", "compile"] = "copy") -> Executor:
+    """A pool for each kind of work, so that no run's copies wait behind another session's compiling."""
+    return _Threads(work, 8 if work == "copy" else 16)
 
 
 def transfer_bytes(transfer: Transfer) -> int:

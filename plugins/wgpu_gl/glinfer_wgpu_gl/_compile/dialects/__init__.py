@@ -13,4 +13,5 @@ PRINTERS: dict[Dialect, Callable[[Module], str]] = {
         glsl.print_module, version="#version 310 es\nprecision highp float;\nprecision highp int;"
     ),
     "wgsl": wgsl.print_module,
+    "vulkan": glsl.print_for_vulkan,
 }

@@ -1,33 +1,26 @@
 """Finds wgpu's adapters, and opens a device on one."""
 
 import functools
-import logging
 import os
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from glinfer.backend import DeviceInfo, Worker, choose_device
+from glinfer.backend import DeviceInfo, Worker
 from glinfer.errors import BackendError
-from glinfer_opengl import enable_nvidias_cache, shared_device
 from glinfer_wgpu_gl._runtime.driver import CALLERS_INDEX, Driver
+from glinfer_wgpu_gl._runtime.gpus import Candidates, prepare_to_load_drivers
 from glinfer_wgpu_gl._runtime.wgpu.parsing import parse_briefly
 
 _CURE = (
     "It needs Vulkan, Metal or Direct3D 12: install your GPU's driver, or Mesa "
     "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
 )
-_log = logging.getLogger("glinfer")
-#: The adapters that failed the last time that they were opened, which are not listed.
-_failed: set[int] = set()
 _borrowed: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionary()
 
 
 def _enumerate() -> list[Any]:
-    enable_nvidias_cache()  # wgpu loads the GL driver too, which reads the setting only once
-    if "XDG_RUNTIME_DIR" not in os.environ:
-        # Mesa's layer that orders devices by display would look for Wayland, and print errors that are none.
-        os.environ.setdefault("NODEVICE_SELECT", "1")
+    prepare_to_load_drivers()
     try:
         import wgpu
         from wgpu.backends.wgpu_native import ffi
@@ -71,43 +64,20 @@ def _capable() -> list[DeviceInfo]:
     return found
 
 
-def devices() -> list[DeviceInfo]:
-    if found := [info for info in _capable() if info.index not in _failed]:
-        return found
-    raise BackendError(f"the backend wgpu cannot open: none of its adapters would open. {_CURE}")
-
-
 def open_driver(options: Mapping[str, Any]) -> Driver:
     Worker.refuse_fork()
     own = options.get("wgpu_device")
-    return _own_driver(options.get("device")) if own is None else _borrowed_driver(own)
-
-
-def _own_driver(wanted: int | str | None) -> Driver:
-    """The driver on the best adapter that opens, among those that `wanted` names."""
-    candidates, reasons = _capable(), []
-    info = choose_device(candidates, wanted)
-    while True:
-        try:
-            driver = shared_device("wgpu", info.index, _create)
-        except BackendError as error:
-            _failed.add(info.index)
-            candidates.remove(info)
-            reasons.append(str(error))
-            try:
-                info = choose_device(candidates, wanted)
-            except BackendError:
-                raise BackendError(f"the backend wgpu cannot open: {'; '.join(reasons)}") from error
-            _log.warning("%s. Trying %s (%s)", error, info.name, info.driver)
-        else:
-            _failed.discard(info.index)
-            return driver
+    return _candidates.open(options.get("device")) if own is None else _borrowed_driver(own)
 
 
 def _create(index: int, worker: Worker) -> Driver:
     from glinfer_wgpu_gl._runtime.wgpu.driver import WgpuDriver, request_device
 
     return WgpuDriver(request_device(_adapters()[index]), index, worker)
+
+
+_candidates = Candidates("wgpu", _capable, _create, _CURE)
+devices = _candidates.devices
 
 
 def _borrowed_driver(device: Any) -> Driver:

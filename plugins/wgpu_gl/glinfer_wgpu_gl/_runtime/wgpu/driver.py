@@ -118,7 +118,7 @@ class WgpuDriver(Driver):
         self._staging.clear()
 
     def compile(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
-        compiling = [threads().submit(self._pipeline, shader) for shader in shaders]
+        compiling = [threads("compile").submit(self._pipeline, shader) for shader in shaders]
         meanwhile()
         return [Resource(self, "program", job.result(), lambda _: None) for job in compiling]
 
