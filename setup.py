@@ -24,6 +24,7 @@ setup(
         "cli": TABLES,
         # Core takes the first extra with any of our distributions to be that of the GPU backends.
         "gl": [plugin("opengl"), plugin("wgpu_gl"), plugin("webgl_compat"), *TABLES],
+        "text": [plugin("text")],
         "ort": ORT,
         "examples": EXAMPLES,
         "dask": DASK,

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+from support.decoders import write_folder
 from support.environment import ROOT, require
 from support.models import make_model, noise
 
@@ -37,6 +38,9 @@ def test_the_code_runs(page, tmp_path):
     script = script_of(page)
     for name in set(BACKEND.findall(script)):
         require("webgl2" if name == "webgl" else name)
+    if "decoder_folder" in script:
+        pytest.importorskip("glinfer_text")
+        write_folder(tmp_path / "decoder_folder", context=512)
     body = "c = Conv<strides = [4, 4]>(x, w) r = Relu(c) p = GlobalAveragePool(r) f = Flatten(p) y = Gemm(f, head)"
     inputs = {"x": ("float32", ["batch", 3, "height", "width"])}
     model = make_model(body, inputs, {"w": noise(8, 3, 3, 3), "head": noise(8, 10)})
