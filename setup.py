@@ -17,7 +17,7 @@ TABLES = ["rich>=13"]
 EXAMPLES = ["huggingface_hub>=0.30", "tokenizers>=1,<2", "pillow>=10"]
 ORT = ["flatbuffers>=23"]
 DASK = ["dask[distributed]>=2025.1"]
-TEST = ["pytest>=8", "pytest-xdist>=3.5", "onnxruntime>=1.30", "rapidocr>=3,<4", "piper-tts>=1.3,<2"]
+TEST = ["pytest>=8", "pytest-xdist>=3.5", "onnxruntime>=1.32", "rapidocr>=3,<4", "piper-tts>=1.3,<2"]
 
 setup(
     extras_require={

@@ -12,7 +12,7 @@ from support.models import make_model, noise
 
 RELU = make_model("y = Relu(x)", {"x": noise(2)})
 #: A name after a bar is part of a regular expression for the drivers' libraries.
-BACKENDS = r"(?<![\w|])(vulkan|gl|gles|gl33|wgpu|webgl\d?)\b"
+BACKENDS = r"(?<![\w|-])(vulkan|gl|gles|gl33|wgpu|webgl\d?)\b"
 
 
 def test_core_names_no_plugin_and_no_backend_of_theirs():
@@ -34,6 +34,6 @@ def test_our_plugins_are_those_that_our_extras_install(origin, is_ours):
 @pytest.mark.parametrize(("version", "is_told"), [(None, True), ("0.1.0", False)], ids=["core alone", "all installed"])
 def test_a_missing_backend_names_the_extra_unless_that_is_installed(monkeypatch, version, is_told):
     monkeypatch.setattr(_extras, "installed_version", lambda _: version)
-    with pytest.raises(glinfer.GlinferError, match="no backend 'vulkan'") as caught:
-        glinfer.InferenceSession(RELU, "vulkan")
+    with pytest.raises(glinfer.GlinferError, match="no backend 'metal'") as caught:
+        glinfer.InferenceSession(RELU, "metal")
     assert ('not installed: run pip install ".[gl]"' in str(caught.value)) == is_told

@@ -54,7 +54,7 @@ for x in (noise(3, 30), noise(5, 30), noise(1, 30), noise(90, 30)):
     padded = np.pad(np.roll(x, -2, axis=1) / (1 + np.exp(-x)), [(0, 0), (3, 0)], "edge")
     assert_close(session.run(None, {"x": x}), [functools.reduce(np.maximum, [padded[:, n:][:, :30] for n in range(4)])])
 kernels = [launch.kernel for launch in glinfer.diagnostics.inspect(model, {"x": x}, **options).launches]
-assert kernels.count("acme moving max") == (sys.argv[1] == "gl"), kernels
+assert kernels.count("acme moving max") == (sys.argv[1] in ("gl", "vulkan")), kernels
 """
 
 

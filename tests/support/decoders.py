@@ -34,7 +34,8 @@ _ATTENTION = {
         a, ykey, yvalue = com.microsoft.GroupQueryAttention<num_heads={HEADS}, kv_num_heads={HEADS}, do_rotary=1>(
             q, k, v, key, value, last, length, cos, sin)
         r = Add(a, x)
-        ylogits = com.microsoft.MatMulNBits<K={WIDTH}, N={len(VOCABULARY)}, bits=4, block_size=32>(r, levels, scales)""",
+        ylogits = com.microsoft.MatMulNBits<K={WIDTH}, N={len(VOCABULARY)}, bits=4, block_size=32>(
+            r, levels, scales)""",
 }
 
 

@@ -1,8 +1,17 @@
 """A few seconds of each kind of kernel, which CI repeats on every GL version."""
 
 import numpy as np
+from onnx.reference import ReferenceEvaluator
 
-from support.models import check, noise
+import glinfer
+from support.models import assert_close, make_model, noise
+
+
+def check(backend, body, feeds, constants=None):
+    # The oracle is not onnxruntime, whose import crashes on an emulated Arm processor.
+    model = make_model(body, feeds, constants)
+    with glinfer.InferenceSession(model, backend, host_fallback=False) as session:
+        assert_close(session.run(None, feeds), ReferenceEvaluator(model).run(None, feeds))
 
 
 def test_convolutions(backend):

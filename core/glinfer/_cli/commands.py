@@ -19,6 +19,14 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, parts))
 
 
+def size_range(text: str) -> tuple[str, tuple[int, int]]:
+    name, _, sizes = text.rpartition("=")
+    low, colon, high = sizes.partition(":")
+    if not (name and low.isdecimal() and (high.isdecimal() or not colon)):
+        raise argparse.ArgumentTypeError(f"expected NAME=1:512, not {text!r}")
+    return name, (int(low), int(high or low))
+
+
 def _option(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -38,16 +46,28 @@ def _json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _model(parser: argparse.ArgumentParser) -> None:
-    def repeated(*flags: str, **settings: Any) -> None:
-        parser.add_argument(*flags, action="append", default=[], **settings)
+def _repeated(parser: argparse.ArgumentParser, *flags: str, **settings: Any) -> None:
+    parser.add_argument(*flags, action="append", default=[], **settings)
 
+
+def _model(parser: argparse.ArgumentParser) -> None:
+    _repeated(parser, "-i", "--input", metavar="[NAME=]FILE", help="one input in an .npy file, or several in an .npz")
+    _repeated(parser, "--shape", type=_shape, metavar="[NAME=]1,3,224,224", help="generate an input of this shape")
+    _session(parser)
+
+
+def _prepare(parser: argparse.ArgumentParser) -> None:
+    _repeated(parser, "--size", type=size_range, metavar="NAME=LOW:HIGH", help="the range of one of the model's axes")
+    _session(parser)
+
+
+def _session(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a .onnx or .ort file")
-    repeated("-i", "--input", metavar="[NAME=]FILE", help="one input in an .npy file, or several in an .npz")
-    repeated("--shape", type=_shape, metavar="[NAME=]1,3,224,224", help="generate an input of this shape")
     parser.add_argument("--backend", default="auto", help="one of those that `glinfer devices` lists (default: auto)")
     parser.add_argument("--device", help="a device's index, or part of its name")
-    repeated("--option", type=_option, metavar="NAME=VALUE", help="a session option, such as precision=float16")
+    _repeated(
+        parser, "--option", type=_option, metavar="NAME=VALUE", help="a session option, such as precision=float16"
+    )
     parser.add_argument("--no-host-fallback", action="store_true", help="fail if a node would run on the host")
     _json(parser)
 
@@ -103,6 +123,7 @@ COMMANDS = (
     _command("models", "check", _check, "compare with an oracle, and name the first node that differs"),
     _command("models", "bench", _bench, "time loading, the first run and warm runs"),
     _command("models", "tune", _tune, "find this device's fastest kernels for a model, and remember them"),
+    _command("models", "prepare", _prepare, "plan and compile a model now, so that later processes start at once"),
     _command("system", "devices", _json, "list the devices of each backend"),
     _command("system", "plugins", _json, "list what each plugin adds, and why any failed to load"),
     _command("doctor", "doctor", _json, "report drivers, limits and what to install, for a bug report"),

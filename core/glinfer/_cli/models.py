@@ -152,6 +152,21 @@ def tune(arguments: Namespace) -> None:
     _say_setting(report.device, report.inputs)
 
 
+def prepare(arguments: Namespace) -> None:
+    with InferenceSession(arguments.model, **_options(arguments)) as session:
+        cache = session._plan_cache
+        assert cache is not None
+        if reason := cache.obstacle():
+            raise GlinferError(f"nothing would be stored: {reason}")
+        session.prepare(dict(arguments.size))
+        if not cache.in_use:
+            raise GlinferError(f"nothing was stored: {cache.failure or 'the model has nothing to plan'}")
+        if arguments.json:
+            show_json({"device": session.device, "plans": cache.in_use})
+        else:
+            say(f"plans stored for {session.device.name} ({session.device.backend}): {cache.in_use}")
+
+
 def _inputs(arguments: Namespace) -> dict[str, Array]:
     if not arguments.input:
         return {}

@@ -3,106 +3,66 @@
 from __future__ import annotations
 
 import functools
-import math
-import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from glinfer import dtypes, ir
-from glinfer._executor.stage import Outline, Stage, outline_of
+from glinfer._executor.free_axes import FreeAxes, Place
+from glinfer._executor.stage import Outline, Path, Stage, holds_sizes, outline_of
 from glinfer._plan.lowering import NeedsHostError
 from glinfer.backend import DeviceTensor
 from glinfer.dtypes import Array
-from glinfer.ir import Constant, Guards, Input, Size, Sym, Tensor
+from glinfer.ir import Constant, Input, Size, Tensor
 from glinfer.ir.graph import constant
-from glinfer.program import Pattern, evaluator
-
-#: A value's name, and its position in any sequences.
-Path = tuple[Any, ...]
-#: For each place where a size was seen, that size, or None once it has changed.
-History = dict[Hashable, int | None]
-#: A plan with a symbol serves sizes up to this many times larger or smaller, where its kernels are still apt.
-_REACH = 8
-_MAX_SYMBOL = 1 << 27
-_SYMBOLIC_VALUES = 16
-
-
-def tensors_by_path(value: Any, path: Path) -> Iterator[tuple[Path, Array | DeviceTensor]]:
-    if isinstance(value, list):
-        for position, item in enumerate(value):
-            yield from tensors_by_path(item, (*path, position))
-    elif isinstance(value, np.ndarray | DeviceTensor):
-        yield path, value
-
-
-def holds_sizes(tensor: Array | DeviceTensor) -> bool:
-    """Whether a tensor is like a shape, so that its elements may be symbols."""
-    return tensor.dtype in (dtypes.INT32, dtypes.INT64) and math.prod(tensor.shape) <= _SYMBOLIC_VALUES
+from glinfer.ir.known import known_values
+from glinfer.program import Formula, Pattern, evaluator
 
 
 def _contents(array: Array) -> bytes:
     return repr(array.tolist()).encode() if array.dtype == dtypes.STRING else array.tobytes()
 
 
-def size_class(values: Mapping[str, Any], history: History) -> list[Any]:
-    """What tells apart the plans that some values could get. Of a size that has changed, it has only the magnitude."""
-    described: list[Any] = [bool(history)]
-    for name, value in values.items():
-        described.append((name, outline_of(value, [])))
-        for path, tensor in tensors_by_path(value, (name,)):
-            sizes = enumerate(tensor.shape)
-            described += [
-                tensor.dtype,
-                [n if history.get((path, axis), n) == n else -n.bit_length() for axis, n in sizes],
-            ]
-    return described
-
-
-def _has_changed(history: History, place: Hashable, size: int) -> bool:
-    if history.setdefault(place, size) != size:
-        history[place] = None
-    return history[place] is None
-
-
-def add_to_history(stage: Stage, values: Mapping[str, Any], history: History) -> None:
-    """Note the sizes of a run that a stage serves, as planning for that run would have."""
-    tensors = (pair for name in stage.inputs for pair in tensors_by_path(values[name], (name,)))
-    for (path, tensor), pattern in zip(tensors, stage.plan.inputs, strict=True):
-        for axis, size in enumerate(tensor.shape):
-            _has_changed(history, (path, axis), size)
-        for position, number in enumerate(np.asarray(tensor).ravel().tolist() if pattern.elements else ()):
-            _has_changed(history, (path, "element", position), number)
-
-
 class Observer:
-    """Turns a run's values into a plan's inputs. A size that differed in an earlier plan becomes a symbol."""
+    """Turns a run's values into a plan's inputs, with symbols for the sizes that `axes` leaves free."""
 
-    def __init__(self, values: Mapping[str, Any], history: History) -> None:
-        self.guards = Guards()
+    def __init__(self, values: Mapping[str, Any], axes: FreeAxes) -> None:
+        self.symbols, self._axes = axes.new_symbols(), axes
         self.outlines: dict[str, Outline] = {}
         self.patterns: list[Pattern] = []
         #: The position of each input among the patterns.
         self.positions: dict[Tensor, int] = {}
-        self._values, self._history = values, history
+        self._values = values
         self._tensors: list[Array | DeviceTensor] = []
-        self._symbols: dict[int, Sym] = {}
+        self._traced: dict[str, Any] = {}
 
     def lookup(self, name: str) -> Any:
-        """A value as operators take it. Each name must be looked up only once."""
-        self.outlines[name] = outline_of(self._values[name], self._tensors)
-        return self._traced(self._values[name], (name,))
+        """A value as operators take it."""
+        if name not in self._traced:
+            self.outlines[name] = outline_of(self._values[name], self._tensors)
+            self._traced[name] = self._trace(self._values[name], (name,))
+        return self._traced[name]
 
-    def finish(self) -> tuple[int, ...]:
-        """Let go of the run's values, and give those of the symbols."""
+    def start_again(self) -> None:
+        """Make new inputs from what has been learnt. All that was read is read again, so each symbol has a place."""
+        names, read = list(self._traced), [pattern.elements is not None for pattern in self.patterns]
+        self.symbols.start_again()
+        self.outlines, self.patterns, self.positions, self._tensors, self._traced = {}, [], {}, [], {}
+        for name in names:
+            self.lookup(name)
+        for tensor, was_read in zip(self.positions, read, strict=True):
+            if was_read:
+                known_values(tensor)
+
+    def finish(self) -> None:
+        """Let go of the run's values."""
         self._values, self._tensors = {}, []
-        return tuple(self._symbols)
 
-    def _traced(self, value: Any, path: Path) -> Any:
+    def _trace(self, value: Any, path: Path) -> Any:
         if isinstance(value, list):
-            return [self._traced(item, (*path, n)) for n, item in enumerate(value)]
+            return [self._trace(item, (*path, n)) for n, item in enumerate(value)]
         if value is None or isinstance(value, Constant):
             return value and constant(value)
         if not isinstance(value, np.ndarray | DeviceTensor):
@@ -116,21 +76,19 @@ class Observer:
     def _peek(self, path: Path, position: int) -> Array:
         array = np.asarray(self._tensors[position])
         known = array.astype(dtypes.compute_type(array.dtype)).astype(object, order="C")
+        pattern = replace(self.patterns[position], contents=_contents(array))
         if holds_sizes(array):
             for n, number in enumerate(array.ravel().tolist()):
-                known.flat[n] = self._size((path, "element", n), number)
-            self.patterns[position] = replace(self.patterns[position], elements=ir.formulas(known.flat))
-        else:
-            self.patterns[position] = replace(self.patterns[position], contents=_contents(array))
+                known.flat[n] = self._size((path, ("element", n)), number)
+            pattern = replace(self.patterns[position], elements=ir.formulas(known.flat))
+        self.patterns[position] = pattern
+        for size in list(self.positions)[position].shape:
+            int(size)  # the values have this shape
         return known
 
-    def _size(self, place: Hashable, value: int) -> Size:
-        # Sizes of 0 and 1 change what broadcasting means, so they are never symbols.
-        if not (_has_changed(self._history, place, value) and 2 <= value <= _MAX_SYMBOL):
-            return value
-        if value not in self._symbols:
-            self._symbols[value] = self.guards.symbol(value, max(2, value // _REACH), value * _REACH)
-        return self._symbols[value]
+    def _size(self, place: Place, value: int) -> Size:
+        axis = self._axes.axis(place, value)
+        return value if axis is None else self.symbols.size(axis, value)
 
 
 class Matcher:
@@ -143,23 +101,40 @@ class Matcher:
         sizes: list[Any] = [size for pattern in patterns for size in pattern.shape]
         sizes += [size for _, pattern in self._read for size in pattern.elements or ()]
         places = {size[1]: n for n, size in reversed(list(enumerate(sizes))) if _is_symbol(size)}
-        self._symbols = [operator.itemgetter(places[symbol]) for symbol in sorted(places)]
+        self._sizes, self._places = sizes, [places[symbol] for symbol in sorted(places)]
         self._sizes_at, self._guards_at = evaluator(sizes), evaluator(stage.plan.guards)
 
     def match(self, values: dict[str, Any]) -> tuple[int, ...] | None:
         """The values of the symbols in a run, or None if the stage does not serve it."""
+        symbols, sizes = self._read_sizes(values)
+        return (
+            symbols
+            if sizes is not None and self._sizes_at(*symbols) == sizes and all(self._guards_at(*symbols))
+            else None
+        )
+
+    def failed_guards(self, values: dict[str, Any]) -> set[Formula]:
+        """The guards and the sizes of patterns that a run does not meet."""
+        symbols, sizes = self._read_sizes(values)
+        if sizes is None:
+            return set()
+        unequal = zip(self._sizes, self._sizes_at(*symbols), sizes, strict=True)
+        outcomes = zip(self._stage.plan.guards, self._guards_at(*symbols), strict=True)
+        return {size for size, a, b in unequal if a != b} | {guard for guard, holds in outcomes if not holds}
+
+    def _read_sizes(self, values: dict[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+        """The symbols' values and all the sizes in a run. The sizes are None if it has other types or contents."""
         tensors = self._stage.tensors_in(values)
         if tensors is None or [(tensor.dtype, len(tensor.shape)) for tensor in tensors] != self._types:
-            return None
+            return (), None
         sizes = [size for tensor in tensors for size in tensor.shape]
         for position, pattern in self._read:
             array = self._read_back(tensors[position], values)
             if pattern.elements is not None and array.size == len(pattern.elements):
                 sizes += array.ravel().tolist()
             elif pattern.elements is not None or _contents(array) != pattern.contents:
-                return None
-        symbols = tuple([take(sizes) for take in self._symbols])
-        return symbols if self._sizes_at(*symbols) == tuple(sizes) and all(self._guards_at(*symbols)) else None
+                return (), None
+        return tuple([sizes[place] for place in self._places]), tuple(sizes)
 
     def _read_back(self, tensor: Array | DeviceTensor, values: dict[str, Any]) -> Array:
         """A tensor as an array, which takes its place, so that it is read once however many stages are tried."""

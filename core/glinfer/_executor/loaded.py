@@ -25,7 +25,8 @@ class LoadedStage:
     def __init__(
         self, stage: Stage, device: Device, schedule: Schedule | None = None, executable: Executable | None = None
     ) -> None:
-        self.stage, self.schedule, self.match = stage, schedule, Matcher(stage).match
+        self.stage, self.schedule, self.matcher = stage, schedule, Matcher(stage)
+        self.match = self.matcher.match
         self.device, self._executable = device, executable
         self._makers = list(map(_maker, stage.plan.results))
         self._early_checks = [_checker(c) for c in stage.plan.checks if not isinstance(c.indices, Computed)]
@@ -70,7 +71,7 @@ class LoadedStage:
 
     def close(self) -> None:
         if self._executable is not None:
-            self._executable.close()
+            self.device.call(self._executable.close)
 
     def _kept_on_device(self, to_host: frozenset[str]) -> tuple[bool, ...]:
         """For each of the executable's outputs, whether it stays there. One that only a check reads does not."""

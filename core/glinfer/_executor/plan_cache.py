@@ -26,6 +26,8 @@ from glinfer.program import from_json, to_json
 _log = logging.getLogger("glinfer")
 #: With more weights than this for each node, hashing them takes longer than planning.
 _MAX_BYTES_PER_NODE = 1 << 24
+#: How many stages, for different branches or sizes, are kept under one key.
+_SLOTS = 8
 
 
 class PlanCache:
@@ -35,33 +37,48 @@ class PlanCache:
         self._model, self._graph = model, graph
         self._registry, self._device, self._settings = registry, device, settings
         self._packages = "glinfer", type(device).__module__.partition(".")[0]
+        #: How many of the session's stages are on disk, and why the last one that is not could not be written.
+        self.in_use, self.failure = 0, ""
         self._code = tuple(map(_first_source_digest, self._packages))
 
-    def read(self, place: object) -> Stage | None:
-        """The stage that was written at a place, which is anything whose `repr` is the same in every process."""
+    def obstacle(self) -> str | None:
+        """Why no plan of this session can be stored, if there is such a reason."""
+        if not isinstance(self._device, ProgramDevice) or self._device.cache_key() is None:
+            return f"the backend {self._device.info.backend} keeps no plans"
+        return self._obstacle
+
+    def read(self, place: object, *, narrow_too: bool) -> Iterator[Stage]:
+        """The stages that were written at a place, which is anything whose `repr` is the same in every process."""
         try:
-            if (key := self._key(place)) and (data := self._files.read(key)):
-                constants, _, text = zlib.decompress(data).partition(b"\n")
-                stage: Stage = from_json(text, stored_constants.restore(from_json(constants), self._initializers))
-                return stage
+            for is_narrow in (False, True)[: 1 + narrow_too] if (key := self._key(place)) else ():
+                slots = (self._files.read(f"{key} {is_narrow} {slot}") for slot in range(_SLOTS))
+                for data in filter(None, slots):
+                    constants, _, text = zlib.decompress(data).partition(b"\n")
+                    yield from_json(text, stored_constants.restore(from_json(constants), self._initializers))
         except Exception as error:
             _log.debug("could not read a plan: %r", error)
-        return None
 
-    def write(self, place: object, stage: Stage) -> bool:
-        """Store a stage, and say whether that succeeded."""
+    def write(self, place: object, stage: Stage) -> None:
+        """Store a stage beside the others of its place. If they are too many, it replaces one."""
         try:
             if (key := self._key(place)) and self._code_is_unchanged():
                 text, blobs = to_json(stage)
                 constants, _ = to_json(stored_constants.describe(blobs, self._initializers))
-                return self._files.write({key: zlib.compress(f"{constants}\n{text}".encode(), 1)})
+                data = zlib.compress(f"{constants}\n{text}".encode(), 1)
+                slots = [f"{key} {stage.is_narrow} {slot}" for slot in range(_SLOTS)]
+                free = next(
+                    (slot for slot in slots if self._files.read(slot) is None), slots[zlib.crc32(data) % _SLOTS]
+                )
+                if not self._files.write({free: data}):
+                    raise OSError(f"cannot write into {self._files.folder}: set GLINFER_CACHE_DIR")
+                self.in_use += 1
         except Exception as error:
+            self.failure = str(error)
             _log.debug("could not keep a plan: %r", error)
-        return False
 
     def _key(self, place: object) -> str | None:
         target = self._device.cache_key() if isinstance(self._device, ProgramDevice) else None
-        if target is None or not self._applies:
+        if target is None or self._obstacle:
             return None
         # The weights are hashed each time, since planning may have located more of them.
         return f"{self._origin}\n{target}\n{self._model.storage.digest()}\n{place!r}"
@@ -71,14 +88,14 @@ class PlanCache:
         return DiskCache(self._device.info, "plans")
 
     @functools.cached_property
-    def _applies(self) -> bool:
+    def _obstacle(self) -> str | None:
+        if not all(self._code):
+            return "glinfer is installed without its source, from which the cache's key is made"
         nbytes = sum(size for _, _, size in self._model.storage.pieces)
-        strangers = [plugin for plugin in self._registry.plugins if not plugin.is_ours]
-        return (
-            all(self._code)
-            and nbytes <= _MAX_BYTES_PER_NODE * sum(map(extent_of, self._graph.nodes))
-            and not any(map(self._may_shape_plans, strangers))
-        )
+        if nbytes > _MAX_BYTES_PER_NODE * sum(map(extent_of, self._graph.nodes)):
+            return "the model is planned faster than its weights are hashed"
+        shaping = (x.name for x in self._registry.plugins if not x.is_ours and self._may_shape_plans(x))
+        return next((f"the plugin {name} takes part in planning" for name in shaping), None)
 
     def _code_is_unchanged(self) -> bool:
         """Whether the files are as they were at import. After an upgrade, a live process runs a mix of versions."""

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from glinfer import ir
+from glinfer._executor.collector import collector_paused
 from glinfer._executor.guards import Observer
 from glinfer._executor.loaded import LoadedStage
 from glinfer._executor.stage import Obstacle, Result, Stage
+from glinfer._executor.symbols import Symbols
 from glinfer._frontend.graph import Graph, Node
 from glinfer._frontend.schemas import local_function
 from glinfer._frontend.tensors import SMALL_ELEMENTS
@@ -19,7 +21,7 @@ from glinfer._plan.folding import fold
 from glinfer._plan.lowering import Lowering, NeedsHostError, Part, RefusedError
 from glinfer._plan.scheduling import make_schedule
 from glinfer._registry import Registry
-from glinfer.backend import Device, ProgramDevice
+from glinfer.backend import Device, ProgramDevice, Schedule
 from glinfer.contracts import Operator
 from glinfer.dtypes import is_float
 from glinfer.ir import Constant, Depends, Sym, Tensor
@@ -32,6 +34,18 @@ from glinfer.tensor.planning import collected_warnings
 
 _SHAPE_ELEMENTS = 16
 _READ_BACK_ELEMENTS = 64
+_MOST_STARTS, _FEWEST_SPARE_NODES = 24, 64
+
+
+class _Lowered(NamedTuple):
+    end: int
+    #: The values that later nodes need.
+    made: dict[str, Any]
+    checks: list[views.RangeCheck]
+    obstacle: Obstacle | None
+    warnings: list[str]
+    #: Whether lowering stopped early, to start again with simpler sizes.
+    has_learnt: bool = False
 
 
 @dataclass(eq=False)
@@ -44,6 +58,20 @@ class Planner(ABC):
     host_fallback: bool
     #: How many plans the session has made or read from the plan cache.
     plans_made: int = 0
+    #: Whether each axis that may change is a symbol from the first plan on. Otherwise one is once it has changed.
+    frees_all_axes: bool = False
+    #: Whether Programs get their kernels' variants for all sizes. That begins when a size is first not served.
+    wants_all_sizes: bool = False
+    #: Whether the run in progress is only for its plans. The last stage of the main graph is then loaded and not run.
+    only_prepares: bool = False
+    #: Whether any plan so far has had a symbol.
+    has_symbols: bool = False
+    #: The symbols of the last attempt at a plan, which may have failed.
+    latest_symbols: Symbols | None = None
+
+    @abstractmethod
+    def before_planning(self, *, size_has_changed: bool) -> None:
+        """Called when no stage serves a run, before one is made."""
 
     @abstractmethod
     def compute_on_host(self, node: Node, inputs: list[Any], *, lowered: bool = True) -> list[Any]:
@@ -55,39 +83,59 @@ class Planner(ABC):
             return None
         return self.registry.operator(node.domain, node.op_type, node.opset, "control")
 
+    @collector_paused()
     def plan(self, graph: Graph, start: int, values: Mapping[str, Any], observer: Observer) -> LoadedStage:
         """The stage that begins at a node, for values like those that `observer` has."""
-        with collected_warnings() as warnings:
-            end, made, ranges, obstacle = self._lower(graph, start, values, observer)
+        self.latest_symbols = observer.symbols
+        end, made, ranges, obstacle, warnings, _ = self._lower_until_settled(graph, start, values, observer)
+        guards = observer.symbols.guards
+        self.has_symbols |= bool(guards.symbols)
         sources = _Sources(observer.positions)
         results = {name: sources.result(value) for name, value in made.items()}
-        checks = [
-            RangeCheck(check.label, sources.source(check.values), *ir.formulas([check.low, check.high]))
-            for check in ranges
-        ]
-        schedule = program = executable = None
-        if sources.computed:
-            schedule = make_schedule(list(sources.computed), observer.guards, self.registry, self.device)
+        checks = [RangeCheck(x.label, sources.source(x.values), *ir.formulas([x.low, x.high])) for x in ranges]
+        schedule = (
+            make_schedule(list(sources.computed), guards, self.registry, self.device) if sources.computed else None
+        )
+        arguments = tuple(observer.positions[x] for x in schedule.inputs) if schedule else ()
+        plan = Plan(tuple(observer.patterns), guards.conditions, None, arguments, tuple(sources.results), tuple(checks))
+        following = (name for node in graph.nodes[end : end + 1] for name in node.reads)
+        read_next = tuple(name for name in following if _is_small(made.get(name)))
+        read = {name for node in graph.nodes[start:end] for name in node.reads if name in values}
+        dead = tuple(sorted(name for name in read if graph.last_use[name] < end and name not in graph.constants))
+        stage = Stage(observer.outlines, plan, results, end, dead, read_next, obstacle, tuple(warnings))
+        observer.finish()
+        return LoadedStage(stage, self.device) if schedule is None else self.compile(stage, schedule)
+
+    @collector_paused()
+    def compile(self, stage: Stage, schedule: Schedule) -> LoadedStage:
+        """A stage with its schedule compiled: for the current sizes alone, until the session wants all."""
+        guards, program, executable = schedule.guards, None, None
+        schedule = replace(schedule, for_all_sizes=self.wants_all_sizes or guards._decided is None)
+        with guards._temporarily():  # compiling adds guards, and those of a narrow Program are not a later one's
             if isinstance(self.device, ProgramDevice):
                 program = self.device.compile(schedule)
             else:
                 executable = self.device.load(schedule)
-        # Only now are all the guards known, since compiling adds some.
-        arguments = tuple(observer.positions[x] for x in schedule.inputs) if schedule else ()
-        guards = observer.guards.conditions
-        plan = Plan(tuple(observer.patterns), guards, program, arguments, tuple(sources.results), tuple(checks))
-        read_next = tuple(
-            name for node in graph.nodes[end : end + 1] for name in node.reads if _is_small(made.get(name))
-        )
-        read = {name for node in graph.nodes[start:end] for name in node.reads if name in values}
-        dead = tuple(sorted(name for name in read if graph.last_use[name] < end and name not in graph.constants))
-        stage = Stage(observer.outlines, plan, results, end, dead, read_next, obstacle, tuple(warnings))
-        return LoadedStage(stage, self.device, schedule, executable)
+            plan = replace(stage.plan, guards=guards.conditions, program=program)
+        is_narrow = bool(guards.symbols) and not schedule.for_all_sizes
+        return LoadedStage(replace(stage, plan=plan, is_narrow=is_narrow), self.device, schedule, executable)
+
+    def _lower_until_settled(self, graph: Graph, start: int, values: Mapping[str, Any], observer: Observer) -> _Lowered:
+        """Lower again while that would simplify sizes: at once while little has been spent, and then once more."""
+        spare = max(len(graph.nodes) - start, _FEWEST_SPARE_NODES)
+        for _ in range(_MOST_STARTS):
+            lowered = self._lower(graph, start, values, observer, may_stop=spare > 0)
+            if not (lowered.has_learnt or observer.symbols.learn()):
+                return lowered
+            observer.start_again()
+            if spare <= 0:
+                break
+            spare -= lowered.end - start + 1
+        return self._lower(graph, start, values, observer, may_stop=False)
 
     def _lower(
-        self, graph: Graph, start: int, values: Mapping[str, Any], observer: Observer
-    ) -> tuple[int, dict[str, Any], list[views.RangeCheck], Obstacle | None]:
-        """Where the stage ends, the values that later nodes need, its checks, and its obstacle if it has no plan."""
+        self, graph: Graph, start: int, values: Mapping[str, Any], observer: Observer, may_stop: bool
+    ) -> _Lowered:
         # A step on the host costs far less than a plan for each size, if it is allowed.
         foldable = Depends.NOTHING if self.host_fallback else Depends.SIZES
         lowering = Lowering(self.registry, self.device, self.options, self.compute_on_host, foldable)
@@ -99,20 +147,23 @@ class Planner(ABC):
             return traced[name]
 
         end = start
-        try:
-            for node in graph.nodes[start:]:
-                # A plan is tied to the length of each sequence that it sees, and a loop may change that every time.
-                reads_sequence = any(isinstance(values.get(name), list) for name in node.reads)
-                if reads_sequence and (self.control(node) or local_function(node)):
-                    raise NeedsRunError
-                traced.update(lowering.lower(node, lookup))
-                end += 1
-        except (NeedsRunError, NeedsHostError) as error:
-            if end == start:
-                return start + 1, {}, [], _obstacle(error)
+        with collected_warnings() as warnings:
+            try:
+                for node in graph.nodes[start:]:
+                    # A plan is tied to the length of each sequence that it sees, and a loop may change that every time.
+                    reads_sequence = any(isinstance(values.get(name), list) for name in node.reads)
+                    if reads_sequence and (self.control(node) or local_function(node)):
+                        raise NeedsRunError
+                    traced.update(lowering.lower(node, lookup))
+                    end += 1
+                    if may_stop and observer.symbols.learn():
+                        return _Lowered(end, {}, [], None, warnings, has_learnt=True)
+            except (NeedsRunError, NeedsHostError) as error:
+                if end == start:
+                    return _Lowered(start + 1, {}, [], _obstacle(error), warnings)
         names = [name for node in graph.nodes[start:end] for name in node.outputs]
         made = {name: traced[name] for name in names if graph.last_use.get(name, -1) >= end}
-        return end, made, lowering.finish(list(made.values())), None
+        return _Lowered(end, made, lowering.finish(list(made.values())), None, warnings)
 
 
 def _obstacle(error: Exception) -> Obstacle:
@@ -141,7 +192,7 @@ class _Sources:
             return _constant_of(tensor)
         if tensor in self._inputs:
             return Argument(self._inputs[tensor])
-        if tensor.size == 0:
+        if ir.is_empty(tensor.size):
             return FromSizes(tensor.dtype, ir.formulas(tensor.shape), ())
         if tensor.depends == Depends.SIZES and _is_like_a_shape(tensor):
             known = known_values(tensor)

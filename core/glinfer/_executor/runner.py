@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -19,14 +20,20 @@ from glinfer._executor.stage import Obstacle
 from glinfer._executor.stages import Stages
 from glinfer._frontend.graph import Graph, Node
 from glinfer._plan.lowering import bind_node, blaming, body_of, call_body, part_of, planning_value
+from glinfer._registry import Registry
 from glinfer.backend.worker import stop_if_interrupted
 from glinfer.dtypes import FLOAT32, compute_type
 from glinfer.errors import UnsupportedError
 from glinfer.tensor import stored
 
 _log = logging.getLogger("glinfer")
+_Result = TypeVar("_Result")
 _NOTHING: frozenset[str] = frozenset()
 _HEAVY_BYTES = 1 << 16
+
+
+class MustPlanError(Exception):
+    """A run on the device's thread needs a new plan. It begins again on the caller's, and holds up no other session."""
 
 
 @dataclass(eq=False)
@@ -37,7 +44,28 @@ class Context(Planner):
     host_nodes: dict[str, str] = field(default_factory=dict)
     #: If set, it is told of each planned stage before it runs, with its symbols and the run's values.
     watcher: Callable[[LoadedStage, tuple[int, ...], Mapping[str, Any]], None] | None = None
+    #: Whether the run in progress should be given up for a new plan. It may not be once it has drawn random numbers.
+    may_begin_again: bool = False
+    #: Whether the run in progress is outside the device's `call`.
+    is_off_thread: bool = False
     _runners: dict[Hashable, Runner] = field(default_factory=dict)
+    _all_stages: weakref.WeakSet[Stages] = field(default_factory=weakref.WeakSet)
+
+    def before_planning(self, *, size_has_changed: bool) -> None:
+        if self.may_begin_again:
+            raise MustPlanError(size_has_changed)
+        if size_has_changed:
+            self.widen()
+
+    def widen(self) -> None:
+        """From now on compile for all sizes, and do so for the stages so far, so that no later run has to wait."""
+        if self.frees_all_axes and not self.wants_all_sizes:
+            self.wants_all_sizes = True
+            for stages in list(self._all_stages):
+                stages.widen()
+
+    def on_device(self, function: Callable[[], _Result]) -> _Result:
+        return self.device.call(function) if self.is_off_thread else function()
 
     def runner(self, graph: Graph) -> Runner:
         """The runner of a subgraph or a function body."""
@@ -102,9 +130,12 @@ class _Nested:
 class Runner:
     """A value in a run is an array, a DeviceTensor, a Constant, a list of values, a dict, or None."""
 
-    def __init__(self, graph: Graph, context: Context, cache: PlanCache | None = None) -> None:
-        self.graph, self._context = graph, context
-        self._stages = Stages(graph, context, cache)
+    def __init__(
+        self, graph: Graph, context: Context, cache: PlanCache | None = None, *, is_main: bool = False
+    ) -> None:
+        self.graph, self._context, self._is_main = graph, context, is_main
+        self.stages = Stages(graph, context, cache, is_main=is_main)
+        context._all_stages.add(self.stages)
 
     def run(self, feeds: Mapping[str, Any], to_host: frozenset[str] = _NOTHING) -> list[Any]:
         """The graph's outputs. Those in `to_host` are read back with their plan, which is the cheapest time."""
@@ -113,6 +144,14 @@ class Runner:
         while position < len(self.graph.nodes):
             loaded, symbols = self._stage_at(position, values)
             stage = loaded.stage
+            if (
+                self._context.only_prepares
+                and self._is_main
+                and stage.end == len(self.graph.nodes)
+                and not stage.obstacle
+            ):
+                _ = loaded.executable
+                return []
             if stage.obstacle is None:
                 self._run_planned(loaded, symbols, values, to_host)
             else:
@@ -123,22 +162,26 @@ class Runner:
         return [values[name] for name in self.graph.outputs]
 
     def close(self) -> None:
-        self._stages.close()
+        self.stages.close()
 
     def _stage_at(self, position: int, values: dict[str, Any]) -> tuple[LoadedStage, tuple[int, ...]]:
-        return self._stages.at(position, values)
+        return self.stages.at(position, values)
 
     def _run_planned(
         self, loaded: LoadedStage, symbols: tuple[int, ...], values: dict[str, Any], to_host: frozenset[str]
     ) -> None:
-        if self._context.watcher is not None:
-            self._context.watcher(loaded, symbols, values)
-        loaded.run(values, symbols, to_host)
+        context = self._context
+        if context.is_off_thread:
+            _ = loaded.executable  # which goes to the device's thread only for short steps
+        if (watcher := context.watcher) is not None:
+            context.on_device(lambda: watcher(loaded, symbols, values))
+        context.on_device(lambda: loaded.run(values, symbols, to_host))
 
     def _run_alone(self, node: Node, values: dict[str, Any], obstacle: Obstacle) -> None:
         """Run a node that has no plan: by its control contract, as its function's body, or on the host."""
         context = self._context
         inputs = [values[name] if name else None for name in node.inputs]
+        context.may_begin_again = context.may_begin_again and not _is_random(node, context.registry)
         # Not closures, which would refer to each other and keep the run's values until the next collection.
         nested, compute = functools.partial(self._nested, node, values), functools.partial(self._compute, node, values)
         with blaming(node):
@@ -167,6 +210,12 @@ class Runner:
             self._context.host_nodes[node.label] = reason
             if self._context.device.info.kind != "host":
                 _log.warning("%s runs on the host: %s", node.label, reason)
+
+
+def _is_random(node: Node, registry: Registry) -> bool:
+    if "is random" not in node.memo:
+        node.memo["is random"] = any(x.random for x in registry.operators.get((node.domain, node.op_type), ()))
+    return bool(node.memo["is random"])
 
 
 def _host_value(role: str, value: Any) -> Any:

@@ -13,7 +13,7 @@ from glinfer._ops.operands import scalar
 from glinfer._ops.table import Table
 from glinfer.dtypes import Array
 from glinfer.errors import ModelError
-from glinfer.ir import as_expr, lower_bound, upper_bound
+from glinfer.ir import as_expr, lower_bound, maximum, upper_bound
 from glinfer.ir.known import known_values
 from glinfer.tensor import Expr, Size, Tensor
 
@@ -74,7 +74,7 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
     if any(isinstance(number, float) for number in (first, last, step)):
         count: Size = max(math.ceil((float(last) - float(first)) / float(step)), 0)
     else:
-        count = max(-((first - last) // step), 0)
+        count = maximum(-((first - last) // step), 0)
         if all(max(-lower_bound(n), upper_bound(n)) < 2**30 for n in (first, last, step)):
             return T.map([count], lambda i: as_expr(i, dtypes.INT64) * step + first, start.dtype)
     origin = scalar(start)

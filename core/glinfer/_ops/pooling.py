@@ -10,7 +10,7 @@ from glinfer._ops.sliding import Slide, Window, is_inside, slides_over
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError
-from glinfer.ir import ReduceOp, as_index, flatten, hint, identity_of, same_shape, unflatten
+from glinfer.ir import ReduceOp, as_index, current, flatten, identity_of, same_shape, unflatten
 from glinfer.tensor import Expr, Tensor
 from glinfer.tensor.planning import warn
 
@@ -94,7 +94,7 @@ def average_pool_of_whole_windows(x: Tensor, *, count_include_pad: int = 0, **ge
     if not count_include_pad:
         return average_pool(x, **geometry)
     window = Window.over(x.shape[2:], **geometry)
-    if any(hint(s.source(s.places - 1, s.taps - 1) - s.length - s.after) >= 0 for s in window):
+    if any(current(s.source(s.places - 1, s.taps - 1) - s.length - s.after) >= 0 for s in window):
         warn(
             "AveragePool with ceil_mode and count_include_pad divides by its whole window from opset 22, as ONNX's "
             "tests require. For the edges that onnxruntime and PyTorch give, export to an older opset."

@@ -9,7 +9,7 @@ from glinfer import tensor as T
 from glinfer._ops.operands import as_float
 from glinfer._ops.table import Table
 from glinfer.errors import ModelError
-from glinfer.ir import ReduceOp
+from glinfer.ir import ReduceOp, at_most, is_empty
 from glinfer.tensor import Expr, Size, Tensor
 
 OPERATORS = Table()
@@ -65,7 +65,7 @@ def arg_min(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: i
 def position_of(extreme: ReduceOp, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
     """Where along an axis the least or greatest element is. A NaN counts as both, as in NumPy."""
     axis = T.axis_of(axis, x.ndim)
-    if x.shape[axis] == 0 and T.product(T.replaced(x.shape, axis, 1)) != 0:
+    if x.shape[axis] < at_most(1, T.product(T.replaced(x.shape, axis, 1))):
         raise ModelError(f"axis {axis} of {list(x.shape)} has no element to choose")
     # The second pass must see the very values that the first saw, which arithmetic fused into each might not give.
     values = T.stored(x)
@@ -99,7 +99,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @OPERATORS.op("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = T.axis_of(axis, x.ndim)
-    if x.size == 0:
+    if is_empty(x.size):
         return x
     first = position_of("max", x, axis, keepdims=True, last=False)
     return T.map(x.shape, lambda *i: first[T.replaced(i, axis, 0)] == i[axis], x.dtype)

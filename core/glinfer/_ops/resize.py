@@ -14,6 +14,7 @@ from glinfer._ops.resize_axes import Axis, CroppedAxis, Ratio, scaled_length
 from glinfer._ops.sliding import is_inside
 from glinfer._ops.table import Table
 from glinfer.errors import ModelError
+from glinfer.ir import at_most, is_empty, same_size
 from glinfer.tensor import Expr, Shape, Size, Tensor
 
 OPERATORS = Table()
@@ -55,7 +56,7 @@ def resize(
         raise ModelError("exactly one of scales and sizes must be given")
     targets = _from_sizes(lengths, sizes, keep_aspect_ratio_policy) if sizes else _from_scales(lengths, scales)
     resized = [Axis(n, x.shape[n], *to, coordinate_transformation_mode) for n, to in zip(numbers, targets, strict=True)]
-    if any(axis.length == 0 and axis.new_length != 0 for axis in resized):
+    if any(axis.length < at_most(1, axis.new_length) for axis in resized):
         raise ModelError(f"cannot resize the empty {list(x.shape)} to {list(sizes)}")
     cropped = _cropped(resized, roi) if coordinate_transformation_mode == "tf_crop_and_resize" else []
     resized = [axis for axis in cropped or resized if _changes(axis)]
@@ -102,6 +103,9 @@ def _cropped(axes: Sequence[Axis], roi: Tensor | None) -> list[CroppedAxis]:
 def _changes(axis: Axis) -> bool:
     if isinstance(axis, CroppedAxis):
         return axis.length != 1 or axis.new_length != 1
+    # Resampling at a scale of 1 changes nothing, so a picture's axis needs no guard on that.
+    if axis.axis >= 2 and axis.transformation != "tf_half_pixel_for_nn":
+        return not (same_size(axis.new_length, axis.length) and same_size(*axis.scale))
     return axis.new_length != axis.length or axis.scale.after != axis.scale.before
 
 
@@ -117,7 +121,7 @@ def _with(items: Sequence[Any], axes: Sequence[Axis], values: Sequence[Any]) -> 
 
 def _map_resized(x: Tensor, axes: Sequence[Axis], element: Callable[..., Any]) -> Tensor:
     shape = _with(x.shape, axes, [axis.new_length for axis in axes])
-    return T.full(shape, 0, x.dtype) if T.product(shape) == 0 else T.map(shape, element, x.dtype)
+    return T.full(shape, 0, x.dtype) if is_empty(T.product(shape)) else T.map(shape, element, x.dtype)
 
 
 def _nearest(x: Tensor, axes: Sequence[Axis], roundings: Sequence[str]) -> Tensor:
@@ -149,7 +153,7 @@ class _Filter:
 
     def apply(self, x: Tensor, axis: Axis) -> Tensor:
         shape = T.replaced(x.shape, axis.axis, axis.new_length)
-        if T.product(shape) == 0:
+        if is_empty(T.product(shape)):
             return T.full(shape, 0, x.dtype)
         dtype = dtypes.compute_type(x.dtype)
         after, before = axis.scale if self.antialias and _shrinks(axis) else (1, 1)

@@ -14,12 +14,10 @@ from glinfer import tensor as T
 from glinfer._ops.interpolation import split_coordinate
 from glinfer.dtypes import DType
 from glinfer.errors import ModelError, UnsupportedError
-from glinfer.ir import as_expr, as_index, hint, upper_bound
-from glinfer.ir.sizes import exact_quotient, known_factor
+from glinfer.ir import as_expr, as_index, current
+from glinfer.ir.sizes import EXACT_EVERYWHERE, at_most, exact_indices, exact_quotient, is_empty, known_factor, maximum
 from glinfer.tensor import Expr, Size
 
-#: Integers below this are exact even where a shader holds them in floats.
-_EXACT_EVERYWHERE = 2**24
 _RADIX = 16
 
 
@@ -32,7 +30,7 @@ class Ratio(NamedTuple):
     @staticmethod
     def of(after: Size, before: Size) -> Ratio:
         """The ratio of two sizes, without the factors that they are known to share."""
-        if after == 0 or before == 0:
+        if is_empty(after) or is_empty(before):
             return Ratio(after, 1)
         factors = known_factor(after), known_factor(before)
         if exact_quotient(after // factors[0], before // factors[1]) == 1:
@@ -73,14 +71,14 @@ class Axis:
         """The step, the start and the divisor."""
         after, before = self.scale
         match self.transformation:
-            case "align_corners" | "pytorch_half_pixel" if self.new_length <= 1:
-                return 0, 0, 1
             case "align_corners":
                 step, divisor = Ratio.of(self.length - 1, self.new_length - 1)
-                return step, 0, divisor
+                return step, 0, maximum(divisor, 1)
+            case "pytorch_half_pixel":  # a single position comes from the first
+                return 2 * before, (before - after) * at_most(2, self.new_length), 2 * after
             case "asymmetric":
                 return before, 0, after
-            case "half_pixel" | "pytorch_half_pixel":
+            case "half_pixel":
                 return 2 * before, before - after, 2 * after
             case "half_pixel_symmetric":
                 return 2 * before, (self.length - 1) * after - (self.new_length - 1) * before, 2 * after
@@ -90,13 +88,13 @@ class Axis:
 
     def _divide(self, i: Expr, step: Size, start: Size, divisor: Size) -> tuple[Expr, Expr]:
         """The quotient and the remainder of (i * step + start) / divisor."""
-        if self.new_length * step + abs(start) + divisor < _EXACT_EVERYWHERE:
+        if self.new_length * step + abs(start) + divisor < exact_indices(self.new_length, step):
             return (i * step + start) // divisor, (i * step + start) % divisor
-        if divisor >= _EXACT_EVERYWHERE:
-            raise UnsupportedError(f"source positions along an axis of {hint(self.new_length)} need over 32 bits")
+        if divisor >= EXACT_EVERYWHERE:
+            raise UnsupportedError(f"source positions along an axis of {current(self.new_length)} need over 32 bits")
         # Each digit of i brings its own quotient and remainder, so the large product is never formed.
         whole, rest, place = as_index(start // divisor), as_index(start % divisor), 1
-        while place < upper_bound(self.new_length):
+        while place < self.new_length:
             digit, worth = i // place % _RADIX, place * step
             whole, rest, place = whole + digit * (worth // divisor), rest + digit * (worth % divisor), place * _RADIX
         return whole + rest // divisor, rest % divisor

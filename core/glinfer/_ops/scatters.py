@@ -8,7 +8,7 @@ from glinfer._ops.gathers import coordinates, element_positions
 from glinfer._ops.operands import one_of
 from glinfer._ops.table import Table
 from glinfer.errors import ModelError
-from glinfer.ir import ReduceOp, as_index, flatten
+from glinfer.ir import ReduceOp, as_index, flatten, is_empty
 from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table()
@@ -45,7 +45,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
 
 def _scattered(x: Tensor, rows: Tensor, updates: Tensor, reduction: str, *, groups: T.Size, width: T.Size) -> Tensor:
     one_of("reduction", reduction, *_COMBINE, "mean")
-    if x.size == 0 or updates.size == 0:
+    if is_empty(x.size) or is_empty(updates.size):
         return x
     table, updates = (T.reshape(tensor, [groups, -1, width]) for tensor in (x, updates))
     rows = T.reshape(rows, [groups, -1])
@@ -87,7 +87,7 @@ def tensor_scatter(
     circular = one_of("mode", mode, "linear", "circular") == "circular"
     if not circular:
         starts = T.positions(starts, room - length + 1, from_end=False)
-    if update.size == 0:
+    if is_empty(update.size):
         return cache
     if circular:
         starts = T.cast(starts % room, dtypes.INT32)

@@ -8,6 +8,7 @@ from glinfer import tensor as T
 from glinfer._ops.operands import distinct_axes, one_of
 from glinfer._ops.table import Table
 from glinfer.errors import ModelError
+from glinfer.ir import Sym, divide, exact_quotient, is_empty
 from glinfer.tensor import Size, Tensor
 
 OPERATORS = Table()
@@ -31,14 +32,23 @@ def size_of(x: Tensor) -> Tensor:
 
 @OPERATORS.op("Reshape", since=5)
 def reshape(x: Tensor, shape: T.Ints, *, allowzero: int = 0) -> Tensor:
-    copied = [] if allowzero else [axis for axis, n in enumerate(shape) if n == 0]
+    copied = [] if allowzero else [axis for axis, n in enumerate(shape) if _copies(n, x.shape[axis : axis + 1])]
     if copied and copied[-1] >= x.ndim:
         raise ModelError(f"cannot reshape {list(x.shape)} to {list(shape)}: a 0 has no size to copy")
     wanted = [x.shape[axis] if axis in copied else n for axis, n in enumerate(shape)]
-    if x.size == 0 and wanted.count(-1) == 1 and 0 in wanted:
+    if wanted.count(-1) == 1 and not _divides(-T.product(wanted), x.size) and x.size == 0 and 0 in wanted:
         # An empty batch leaves the free size open. It gets what it would have with a batch that is not empty.
         wanted[wanted.index(-1)] = _nonzero_product(x.shape) // -_nonzero_product(wanted)
     return T.reshape(x, wanted)
+
+
+def _copies(size: Size, original: Sequence[Size]) -> bool:
+    """Whether a size is the 0 that copies. A symbol that is 0 only where the original is needs no guard."""
+    return not any(isinstance(size, Sym) and _divides(size, n) for n in original) and size == 0
+
+
+def _divides(divisor: Size, size: Size) -> bool:
+    return not is_empty(divisor) and exact_quotient(size, divisor) is not None
 
 
 def _nonzero_product(sizes: Sequence[Size]) -> Size:
@@ -86,7 +96,11 @@ def tile(x: Tensor, repeats: T.Ints) -> Tensor:
     if len(repeats) != x.ndim or any(times < 0 for times in repeats):
         raise ModelError(f"cannot tile {list(x.shape)} by {list(repeats)}")
     shape = [n * times for n, times in zip(x.shape, repeats, strict=True)]
-    return T.map(shape, lambda *index: x[[i % max(n, 1) for i, n in zip(index, x.shape, strict=True)]], x.dtype)
+    return T.map(
+        shape,
+        lambda *index: x[[i if is_empty(n) else divide(i, n)[1] for i, n in zip(index, x.shape, strict=True)]],
+        x.dtype,
+    )
 
 
 @OPERATORS.op("DepthToSpace")

@@ -10,7 +10,7 @@ from glinfer._ops.operands import distinct_axes, one_of, scalar
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError
-from glinfer.ir import same_size
+from glinfer.ir import is_empty, maximum, minimum, same_size
 from glinfer.tensor import Expr, Size, Tensor
 
 OPERATORS = Table()
@@ -33,17 +33,16 @@ def _span(extent: Size, start: Size, end: Size, step: Size) -> tuple[Size, Size]
     """The first position of a slice, and its length."""
     if step == 0:
         raise ModelError("a step cannot be 0")
-    start, end = (position + extent if position < 0 else position for position in (start, end))
+    start, end = (n - extent * _clamp(n, -1, 0) for n in (start, end))  # a negative one counts from the end
     if step > 0:
         start, end = _clamp(start, 0, extent), _clamp(end, 0, extent)
-        return start, max(T.ceil_div(end - start, step), 0)
+        return start, maximum(T.ceil_div(end - start, step), 0)
     start, end = _clamp(start, 0, extent - 1), _clamp(end, -1, extent - 1)
-    return start, max(T.ceil_div(start - end, -step), 0)
+    return start, maximum(T.ceil_div(start - end, -step), 0)
 
 
 def _clamp(position: Size, low: Size, high: Size) -> Size:
-    # On a tie, min and max keep their first argument: the position, which is what is usually meant.
-    return min(max(position, low), high)
+    return minimum(maximum(position, low), high)
 
 
 @OPERATORS.op("Split", since=2)
@@ -70,7 +69,7 @@ def pad_by_attributes(x: Tensor, *, pads: tuple[int, ...], mode: str = "constant
 def pad(
     x: Tensor, pads: T.Ints, value: Tensor | None = None, axes: T.Ints | None = None, *, mode: str = "constant"
 ) -> Tensor:
-    fill = 0 if value is None or value.size == 0 else scalar(value)
+    fill = 0 if value is None or is_empty(value.size) else scalar(value)
     return _padded(x, pads, range(x.ndim) if axes is None else axes, mode, fill)
 
 

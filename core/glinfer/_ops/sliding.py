@@ -11,6 +11,7 @@ from typing import Any
 from glinfer import tensor as T
 from glinfer._ops.operands import one_of
 from glinfer.errors import ModelError
+from glinfer.ir import maximum
 from glinfer.tensor import Expr, Shape, Size
 
 
@@ -104,7 +105,7 @@ def slides_over(
 
 def _padded_to_cover(slide: Slide, auto_pad: str) -> Slide:
     covered = (T.ceil_div(slide.length, slide.stride) - 1) * slide.stride + slide.reach
-    before, after = split_padding(0 if slide.taps == 1 else max(covered - slide.length, 0), auto_pad)
+    before, after = split_padding(0 if slide.taps == 1 else maximum(covered - slide.length, 0), auto_pad)
     return replace(slide, before=before, after=after)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from glinfer import tensor as T
 from glinfer.errors import GlinferError, InputError
-from glinfer.ir import Depends, Input, Map, Sym, Tensor, flatten, same_size, size_key
+from glinfer.ir import Depends, Input, Map, Sym, Tensor, at_most, flatten, hint, is_empty, same_size, size_key
 from glinfer.ir.graph import label_new
 from glinfer.ir.known import known_values
 from glinfer.tensor.views import RangeCheck, check_range, collecting_checks
@@ -72,9 +72,12 @@ class RangeChecks:
 
 def _reduced(check: RangeCheck) -> RangeCheck:
     """The same check of only the least and the greatest index, if the device would have many to read back."""
-    if isinstance(check.values.source, Input) or check.values.size <= _READ_BACK_ELEMENTS:
+    if isinstance(check.values.source, Input) or hint(check.values.size) <= _READ_BACK_ELEMENTS:
         return check
-    ends = T.concat([T.reduce_axes(op, T.reshape(check.values, [-1]), [0], keepdims=True) for op in ("min", "max")], 0)
+    least, greatest = (T.reduce_axes(op, T.reshape(check.values, [-1]), [0], keepdims=True) for op in ("min", "max"))
+    if is_empty(check.values.size):
+        return check
+    ends = T.narrow(T.concat([least, greatest], 0), 0, 0, 2 * at_most(1, check.values.size))
     label_new([ends], (check.label,))
     return replace(check, values=ends)
 

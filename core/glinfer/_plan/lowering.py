@@ -22,7 +22,7 @@ from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.contracts import NodeInfo, Subgraph
 from glinfer.errors import BackendError, GlinferError, ModelError, PluginError, UnsupportedError
-from glinfer.ir import Constant, Depends, Tensor, hint, post_order, upper_bound
+from glinfer.ir import Constant, Depends, Tensor, current, post_order, upper_bound
 from glinfer.ir.graph import constant, label_new, map_
 from glinfer.ir.known import NeedsRunError, known_array, known_values
 from glinfer.tensor.views import RangeCheck
@@ -265,10 +265,10 @@ def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:
         itemsize = tensor.dtype.itemsize
         if upper_bound(tensor.size) * itemsize <= _MAX_GENERATED_BYTES or isinstance(tensor.source, Constant):
             continue
-        described = f"a tensor of shape {[hint(n) for n in tensor.shape]} is too large"
+        described = f"a tensor of shape {[current(n) for n in tensor.shape]} is too large"
         if tensor.size > _MAX_ELEMENTS:
             raise ModelError(f"{described}: the limit is {_MAX_ELEMENTS:,} elements")
-        grown = hint(tensor.size) > _MAX_GROWTH * sum(hint(x.size) for x in tensors_in(inputs))
+        grown = current(tensor.size) > _MAX_GROWTH * sum(current(x.size) for x in tensors_in(inputs))
         if tensor.depends != Depends.DATA and grown and tensor.size * itemsize > _MAX_GENERATED_BYTES:
             raise ModelError(f"{described}: the limit for a generated constant is {_MAX_GENERATED_BYTES >> 30} GiB")
 

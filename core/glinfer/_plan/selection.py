@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from glinfer import ir
 from glinfer._plan.folding import FoldingPolicy, fold
+from glinfer._plan.steps import Written
 from glinfer.backend import Device, Kernel
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Depends, Expr, Input, Map, Reduce, Tensor, post_order, transform, walk
@@ -17,14 +18,16 @@ def kernel_for(tensor: Tensor, kernels: Sequence[Kernel], device: Device) -> Ker
     return next((k for k in kernels if isinstance(tensor.source, k.primitive) and k.applies(tensor, device)), None)
 
 
-def select_kernels(outputs: Sequence[Tensor], kernels: Sequence[Kernel], device: Device) -> dict[Tensor, Kernel]:
+def select_kernels(
+    outputs: Sequence[Tensor], kernels: Sequence[Kernel], device: Device, *, folds: bool = True
+) -> dict[Tensor, Kernel]:
     """Rewrite the graph until all of it can be built. The result lists tensors after their operands."""
     chosen: dict[Tensor, Kernel] = {}
     policy = FoldingPolicy()
 
     def settle(tensor: Tensor) -> Sequence[Tensor]:
-        while not isinstance(tensor.source, Input | Constant):
-            if tensor.depends == Depends.NOTHING and policy.wants(tensor):
+        while not isinstance(tensor.source, Input | Constant | Written):
+            if folds and tensor.depends == Depends.NOTHING and policy.wants(tensor):
                 tensor.source = fold(tensor)
             elif (narrower := _with_fewer_inputs(tensor, device)) is not None:
                 tensor.become(narrower)

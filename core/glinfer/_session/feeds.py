@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +74,7 @@ class Foreign:
         tensor = None
         if slot.dtype is not None:
             try:
-                tensor = device.adopt(self.value, slot.dtype, slot.sizes)
+                tensor = device.call(functools.partial(device.adopt, self.value, slot.dtype, slot.sizes))
             except InputError as error:
                 raise InputError(f"the input {slot.name!r}: {error}") from error
         if tensor is None:

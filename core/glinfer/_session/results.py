@@ -1,5 +1,6 @@
 """Hands a run's values to the caller, who then owns them."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -63,7 +64,7 @@ class Results:
             if not isinstance(tensor, DeviceTensor):
                 raise InputError("it is not a tensor")
             if not isinstance(target, np.ndarray):
-                self._device.write(tensor, target)
+                self._device.call(functools.partial(self._device.write, tensor, target))
             elif (target.dtype, target.shape) == (tensor.dtype, tensor.shape) and target.flags.writeable:
                 target[...] = tensor.numpy()
             else:

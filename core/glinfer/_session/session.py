@@ -11,12 +11,12 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from onnx import ModelProto
 
 from glinfer._executor.plan_cache import PlanCache
-from glinfer._executor.runner import Context, Runner
+from glinfer._executor.runner import Context, MustPlanError, Runner
 from glinfer._frontend.files import ModelSource
 from glinfer._frontend.graph import Graph
 from glinfer._frontend.model import Model, load
@@ -26,12 +26,14 @@ from glinfer._session.devices import open_device
 from glinfer._session.feeds import Feeds, Foreign, listed
 from glinfer._session.interface import ModelMetadata, NodeArg
 from glinfer._session.options import Options, several
+from glinfer._session.preparing import Preparation
 from glinfer._session.results import Results
-from glinfer.backend import DeviceInfo
+from glinfer.backend import Device, DeviceInfo, ProgramDevice
 from glinfer.errors import BackendError, GlinferError, InputError, ModelError, UnsupportedError
 
 #: How many different choices of outputs and overridden initializers keep their plans.
 _RUNNERS_KEPT = 8
+_Result = TypeVar("_Result")
 _FIRST_IR_WITH_OVERRIDES = 4
 _NO_TARGETS: Mapping[str, Any] = {}
 _live: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
@@ -79,9 +81,10 @@ class InferenceSession:
         shared = {**options.shared(), "layouts": registry.layouts}
         device = open_device(registry, options.backend, shared, options.of_backend.keys(), options.host_fallback)
         self._context = Context(registry, device, shared, options.host_fallback)
+        self._context.frees_all_axes = _takes_any_size(model, registry, device)
         self._finalizer = weakref.finalize(self, _release, self._context)
         self._options, self._proto = options, model.proto
-        settings = options.host_fallback, options.precision, options.max_loop_iterations
+        settings = options.host_fallback, options.precision, options.max_loop_iterations, self._context.frees_all_axes
         self._plan_cache: PlanCache | None = PlanCache(model, graph, registry, device, settings)
         self._loaded: tuple[Model, Graph] | None = model, graph
         self._outputs = dict.fromkeys(graph.outputs)
@@ -91,7 +94,7 @@ class InferenceSession:
         self._defaults = {value.name for value in inputs if value.name in graph.constants}
         self._feeds = Feeds(inputs, self._defaults, device)
         self._inputs = inputs
-        self._runners: dict[tuple[tuple[str, ...], tuple[str, ...]], Runner] = {}
+        self._runners: dict[tuple[frozenset[str], tuple[str, ...]], Runner] = {}
         self._lock = threading.RLock()
         self._forked_in_a_run = False
         _live.add(self)
@@ -146,7 +149,7 @@ class InferenceSession:
             # Taken outside the device's thread, which then never waits, and which finishes a run that Ctrl-C left.
             with self._lock:
                 self._check_usable()
-                return self._context.device.call(lambda: self._run(names, values, overridden, kept, targets))
+                return self._warm_or_cold(lambda: self._run(names, values, overridden, kept, targets))
         except GlinferError:
             raise
         except Exception as error:
@@ -164,6 +167,26 @@ class InferenceSession:
         import asyncio  # slow to import, and free once a loop is running
 
         return await asyncio.to_thread(self.run, output_names, input_feed, keep_on_device=keep_on_device, into=into)
+
+    def prepare(
+        self, sizes: Mapping[str, int | tuple[int, int]] | None = None, *, output_names: Sequence[str] | None = None
+    ) -> None:
+        """Plan and compile ahead, so that no run with sizes in these ranges waits for that. Other sizes still run.
+
+        `sizes` maps names of the model's axes to their least and greatest values, or to one value. `output_names`
+        are those that the runs will ask for.
+        """
+        try:
+            names = self._all_outputs if output_names is None else self._known(output_names) or self._all_outputs
+            plain = [value for value in self._inputs if value.name not in self._defaults]
+            with self._lock:
+                self._check_usable()
+                runner = self._runner(frozenset(names), ())
+                Preparation(plain, sizes or {}, runner, self._context, self._warm_or_cold).cover()
+        except GlinferError:
+            raise
+        except Exception as error:
+            raise _as_glinfer_error(error) from error
 
     def _seed_from(self, seeds: random.Random | None) -> None:
         """Before the first run, say where random operators that have no seed take one."""
@@ -190,6 +213,24 @@ class InferenceSession:
     @property
     def _graph(self) -> Graph:
         return self._check_usable()[1]
+
+    def _warm_or_cold(self, run: Callable[[], _Result]) -> _Result:
+        """Make a run on the device's thread. One that needs a new plan begins again on this thread, if it can."""
+        context, device = self._context, self._context.device
+
+        def warm() -> _Result:
+            context.is_off_thread = False
+            context.may_begin_again = isinstance(device, ProgramDevice) and device.plans_off_thread
+            return run()
+
+        try:
+            return device.call(warm)
+        except MustPlanError as error:
+            (size_has_changed,) = error.args
+        context.is_off_thread, context.may_begin_again = True, False
+        if size_has_changed:
+            context.widen()
+        return run()
 
     def _run(
         self,
@@ -221,18 +262,27 @@ class InferenceSession:
     def _compute(
         self, names: tuple[str, ...], overridden: tuple[str, ...], values: dict[str, Any], to_host: frozenset[str]
     ) -> list[Any]:
-        key = names, overridden
-        runner = self._runners.pop(key, None)
-        runner = runner or Runner(self._graph.select(names, overridden), self._context, self._plan_cache)
-        self._runners[key] = runner
-        if len(self._runners) > _RUNNERS_KEPT:
-            self._runners.pop(next(iter(self._runners))).close()
+        runner = self._runner(frozenset(names), overridden)
         try:
-            return runner.run(values, to_host)
+            made = runner.run(values, to_host)
         except ModelError as error:
             if disagreement := self._feeds.disagreement(values):
                 raise InputError(f"{disagreement}, and {error}") from error
             raise
+        if names == runner.graph.outputs:
+            return made
+        by_name = dict(zip(runner.graph.outputs, made, strict=True))
+        return [by_name[name] for name in names]
+
+    def _runner(self, names: frozenset[str], overridden: tuple[str, ...]) -> Runner:
+        runner = self._runners.pop((names, overridden), None)
+        if runner is None:
+            graph = self._graph.select(tuple(name for name in self._outputs if name in names), overridden)
+            runner = Runner(graph, self._context, self._plan_cache, is_main=True)
+        self._runners[names, overridden] = runner
+        if len(self._runners) > _RUNNERS_KEPT:
+            self._runners.pop(next(iter(self._runners))).close()
+        return runner
 
     def close(self) -> None:
         """Wait for any run, then free the plans, the weights and the device. Closing again does nothing."""
@@ -275,6 +325,20 @@ class InferenceSession:
     def __repr__(self) -> str:
         state = "closed" if self._loaded is None else f"on {self.device.backend}: {self.device.name}"
         return f"<InferenceSession {self._proto.graph.name!r}, {state}>"
+
+
+def _takes_any_size(model: Model, registry: Registry, device: Device) -> bool:
+    """Whether plans can be for all sizes. A kernel that names its backends may count on symbols of a narrow range."""
+    if not (isinstance(device, ProgramDevice) and device.has_variants):
+        return False
+    used = {use.domain for use in model.operators}
+    for plugin in (plugin for plugin in registry.plugins if not plugin.is_ours):
+        is_used = any(operator.domain in used for operator in plugin.adds("glinfer_ops"))
+        for kernel in plugin.adds("glinfer_kernels"):
+            names_it = device.takes(kernel) and device.families[0] not in kernel.backends
+            if names_it and (is_used or kernel.primitive.__module__.startswith("glinfer.")):
+                return False
+    return True
 
 
 def _check_operators(model: Model, registry: Registry) -> None:

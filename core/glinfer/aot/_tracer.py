@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from glinfer._executor.guards import History, Observer, tensors_by_path
+from glinfer._executor.free_axes import FIXED, AllAxes, ChangedAxes, Place
+from glinfer._executor.guards import Observer
 from glinfer._executor.host import on_host
 from glinfer._executor.loaded import LoadedStage
 from glinfer._executor.runner import Context, Runner
-from glinfer._executor.stage import Obstacle, assembled
+from glinfer._executor.stage import Obstacle, assembled, tensors_by_path
 from glinfer._frontend.graph import Graph, Node
 from glinfer._plan.lowering import blaming
 from glinfer.aot._flow import record_branch, record_loop
@@ -31,6 +32,7 @@ _RECORDERS = {("", "If"): record_branch, ("", "Loop"): record_loop}
 
 def trace(graph: Graph, session: Context, recording: Recording, feeds: Mapping[str, Placeholder]) -> CompiledModel:
     context = _Tracing(session.registry, session.device, session.options, False, recording=recording)
+    context.frees_all_axes, context.wants_all_sizes = session.frees_all_axes, True
     try:
         main, results = recording.block(list(feeds.values()), lambda *_: context.runner(graph).run(feeds))
     except GlinferError:
@@ -73,12 +75,15 @@ class _Tracer(Runner):
             for loaded in known:
                 if (symbols := loaded.match(dict(values))) is not None:
                     return loaded, symbols
-            history: History = {(path, n): None for path, x in unknown.items() for n, free in enumerate(x.free) if free}
-            history |= {(path, "element", n): None for path in unknown for n in range(16)}
-            observer = Observer(values, history)
+            free: set[Place] = {(path, n) for path, x in unknown.items() for n, is_free in enumerate(x.free) if is_free}
+            free |= {(path, ("element", n)) for path in unknown for n in range(16)}
+            if self._context.frees_all_axes:
+                observer = Observer(values, AllAxes(lambda place: None if place in free else FIXED))
+            else:
+                observer = Observer(values, ChangedAxes(free))
             known.append(self._context.plan(self.graph, position, values, observer))
         self._starts[known[-1]] = position
-        return known[-1], observer.finish()
+        return known[-1], observer.symbols.values()
 
     def _run_planned(
         self, loaded: LoadedStage, symbols: tuple[int, ...], values: dict[str, Any], to_host: frozenset[str]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from glinfer._executor.guards import holds_sizes
+from glinfer._executor.stage import holds_sizes
 from glinfer.backend import DeviceInfo, DeviceTensor
 from glinfer.dtypes import Array, DType
 from glinfer.errors import UnsupportedError

@@ -36,6 +36,11 @@ class ProgramExecutable(Executable):
 class ProgramDevice(Device):
     """A device in two halves: `compile` needs no driver, and `load_program` needs no planner."""
 
+    #: Whether a Program can be fast and right at any size, 0 included. Each free axis is then a symbol from the start.
+    has_variants = False
+    #: Whether planning may happen outside `call`. So does `load_program` then, which must use `call` for its own work.
+    plans_off_thread = False
+
     @abstractmethod
     def compile(self, schedule: Schedule) -> Any:
         """The Program of a schedule. Its classes are marked with `glinfer.program.plain_data`."""

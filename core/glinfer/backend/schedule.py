@@ -97,6 +97,11 @@ class Schedule:
     guards: Guards
     #: Tensors that lie in another's memory, on a device that `can_alias`. No step writes a whole, but only its parts.
     aliases: Mapping[Tensor, BufferAlias] = field(default_factory=dict, kw_only=True)
+    #: If False, a device that `has_variants` may compile only the kernels for the current sizes, and guard on those.
+    for_all_sizes: bool = field(default=True, kw_only=True)
+    #: Gives the steps that compute a step's output after a rewrite of its primitive, for a kernel that has variants.
+    #: The last of them writes the result. No weights are repacked for them.
+    rewritten: Callable[[Step, Callable[[Tensor], Tensor]], Sequence[Step]] | None = field(default=None, kw_only=True)
 
     def home_of(self, tensor: Tensor) -> Tensor:
         """The tensor in whose memory a tensor lies: itself, unless it is an alias."""

@@ -189,13 +189,17 @@ class Printer(ABC):
             return f"{args[0]} * {self.literal(1 / node.args[1].value, node.dtype)}"
         return self.operation(node.op, node.args[0].dtype, args)
 
+    def divisor(self, size: Size) -> str:
+        """Code for a size that an index is divided by."""
+        return self.size(size)
+
     def index_division(self, node: Expr, dividend: str) -> str:
         divisor, is_quotient = node.value, node.op == "index_div"
         if isinstance(divisor, int) and divisor & (divisor - 1) == 0:
             return f"{dividend} >> {divisor.bit_length() - 1}u" if is_quotient else f"{dividend} & {divisor - 1}"
         if ir.lower_bound(node.args[0].low) >= 0:
-            return f"int(uint({dividend}) {'/' if is_quotient else '%'} uint({self.size(divisor)}))"
-        return f"{'floordiv' if is_quotient else 'mod'}_int({dividend}, {self.size(divisor)})"
+            return f"int(uint({dividend}) {'/' if is_quotient else '%'} uint({self.divisor(divisor)}))"
+        return f"{'floordiv' if is_quotient else 'mod'}_int({dividend}, {self.divisor(divisor)})"
 
     def operation(self, op: str, dtype: DType, args: list[str]) -> str:
         kind = self.type_name(dtype)

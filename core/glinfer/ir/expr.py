@@ -15,7 +15,7 @@ from glinfer.errors import UnsupportedError
 from glinfer.ir import index as ix
 from glinfer.ir.node import Expr, intern, post_order, remembered, walk
 from glinfer.ir.scalar_ops import FLOAT_FUNCTIONS, PREDICATES, compute
-from glinfer.ir.sizes import Size, Sym, known_factor, lower_bound, same_size, upper_bound
+from glinfer.ir.sizes import EXACT_EVERYWHERE, Size, Sym, known_factor, lower_bound, same_size, upper_bound
 
 _OPERANDS = (Expr, Sym, int, float, np.generic, np.ndarray)
 _NARROWABLE = frozenset(
@@ -178,7 +178,8 @@ def _suits_an_index(op: str, bounds: tuple[Size, Size]) -> bool:
     """Whether a model's arithmetic may become an index's, which no device watches for results that it would round."""
     if op in ("div", "rem"):  # they make nothing larger, and are slow in 64 bits
         return _range_fits(bounds, INT32)
-    return max(-lower_bound(bounds[0]), upper_bound(bounds[1])) < ix.EXACT_EVERYWHERE
+    exact = next((end._guards._exact_indices for end in bounds if isinstance(end, Sym)), EXACT_EVERYWHERE)
+    return max(-lower_bound(bounds[0]), upper_bound(bounds[1])) < exact
 
 
 def _fits(x: Expr, dtype: DType) -> bool:

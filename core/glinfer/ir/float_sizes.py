@@ -11,11 +11,17 @@ from typing import Any
 import numpy as np
 
 from glinfer.dtypes import DType
-from glinfer.ir.sizes import Size, Sym, ceil_div, exact_quotient, lower_bound, upper_bound
+from glinfer.ir.sizes import Size, Sym, ceil_div, exact_quotient, maximum, minimum
 
 #: Under this, rounding a quotient to float32 never carries it onto a whole number.
 _EXACT = 1 << 24
-_ON_WHOLE: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "min": min, "max": max}
+_ON_WHOLE: dict[str, Any] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": minimum,
+    "max": maximum,
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ def _is_power_of_two(size: Size) -> bool:
 
 
 def _checked(dividend: Size, divisor: Size) -> Size | Quotient | None:
-    if max(-lower_bound(dividend), upper_bound(dividend), upper_bound(divisor)) >= _EXACT:
+    if not (-_EXACT < dividend < _EXACT and divisor < _EXACT):
         return None
     whole = exact_quotient(dividend, divisor)
     return Quotient(dividend, divisor) if whole is None else whole

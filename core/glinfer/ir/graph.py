@@ -17,7 +17,7 @@ from glinfer.errors import ModelError, UnsupportedError
 from glinfer.ir import expr as ex
 from glinfer.ir.index import fixed_value, variables
 from glinfer.ir.node import Arithmetic, Expr, post_order
-from glinfer.ir.sizes import Shape, Size, Sym, lower_bound, product, upper_bound
+from glinfer.ir.sizes import Shape, Size, Sym, is_empty, lower_bound, product, same_size, upper_bound
 
 ReduceOp: TypeAlias = Literal["add", "mul", "min", "max"]
 _SMALL_BYTES = 4096
@@ -170,7 +170,7 @@ class Tensor(Arithmetic):
         indices = tuple(map(_position, key, self.shape))
         if self.dtype.kind not in "biuf" and dtypes.compute_type(self.dtype) == self.dtype:
             raise UnsupportedError(f"a kernel cannot read {'strings' if self.dtype.kind == 'O' else self.dtype}")
-        if self.size == 0:
+        if is_empty(self.size):
             return ex.as_expr(0, self.dtype)
         if isinstance(self.source, Constant) and self.source.dtype.itemsize * self.size <= _SMALL_BYTES:
             position = [0 if n == 1 else fixed_value(i) for i, n in zip(indices, self.shape, strict=True)]
@@ -231,7 +231,7 @@ def map_(shape: Sequence[Size], element: Callable[..., Any], dtype: DType | None
 
     `dtype` converts the element, but does not round it to a narrow float: `cast` does that.
     """
-    empty = product(shape) == 0
+    empty = is_empty(product(shape))
     axes = variables([2] * len(shape) if empty else shape)
     body = ex.as_expr(element(*axes), dtype and dtypes.compute_type(dtype))
     dtype = dtype or stored_type(body)
@@ -264,10 +264,10 @@ def reduce_(op: ReduceOp, shape: Sequence[Size], extents: Sequence[Size], elemen
     """The tensor that combines `element(index, inner)` over all `inner` indices. Both are tuples."""
     if op not in ("add", "mul", "min", "max"):
         raise ValueError(f"a reduction is add, mul, min or max, not {op!r}")
-    if product(shape) == 0 or product(extents) == 0:
+    if is_empty(product(shape) * product(extents)):
         body = ex.as_expr(element(variables([2] * len(shape)), variables([2] * len(extents), "r")))
         return map_(shape, lambda *_: identity_of(op, body.dtype), stored_type(body))
-    if product(extents) == 1:
+    if same_size(product(extents), 1):
         return map_(shape, lambda *index: element(index, variables([1] * len(extents))))
     axes, inner = variables(shape), variables(extents, "r")
     body = ex.as_expr(element(axes, inner))
@@ -281,16 +281,29 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
+            # Symbols are compared with each other before they are with 1, so a guard on 1 means a real broadcast.
+            if same_size(extent, 1):
+                continue
+            if same_size(result[axis], 1):
                 result[axis] = extent
-            elif extent != 1 and extent != result[axis]:
+            elif extent == result[axis]:
+                result[axis] = result[axis] if isinstance(extent, Sym) else extent
+            elif result[axis] == 1:
+                result[axis] = extent
+            elif extent != 1:
                 raise ModelError(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
     return tuple(result)
 
 
 def broadcast_load(x: Tensor, index: Sequence[Expr]) -> Expr:
     """The element of x at an index of a shape that x broadcasts to."""
-    return x[[0 if n == 1 else i for n, i in zip(x.shape, index[len(index) - x.ndim :], strict=True)]]
+    return x[[0 if _is_broadcast(n, i) else i for n, i in zip(x.shape, index[len(index) - x.ndim :], strict=True)]]
+
+
+def _is_broadcast(extent: Size, index: Expr) -> bool:
+    if isinstance(extent, Sym) and isinstance(index, Expr) and (same_size(index.high, 0) or index.high < extent):
+        return False
+    return extent == 1
 
 
 def elementwise(function: Callable[..., Any], *operands: Any, dtype: DType | None = None) -> Tensor:

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 from glinfer.dtypes import INT32, integer_range
 from glinfer.ir.node import Expr, intern, remembered
 from glinfer.ir.sizes import (
+    EXACT_EVERYWHERE,
     Size,
     Sym,
     exact_quotient,
     hint,
     known_factor,
     lower_bound,
+    quotient_or_zero,
     same_size,
     size_key,
     strides_of,
@@ -21,8 +23,6 @@ from glinfer.ir.sizes import (
 )
 
 Terms = list[tuple[Expr, Size]]
-#: Integers below this are exact even where a shader holds them in floats.
-EXACT_EVERYWHERE = 1 << 24
 
 
 def linear(terms: Iterable[tuple[Expr, Size]], offset: Size = 0) -> Expr:
@@ -89,14 +89,17 @@ def within(index: Expr, extent: Size) -> bool:
 
 @remembered
 def divide(index: Expr, divisor: Size) -> tuple[Expr, Expr]:
-    """The floor quotient and the remainder of an index by a positive size."""
+    """The floor quotient and the remainder of an index by a positive size.
+
+    The size may be 0 in some runs, if the element that needs them is then never used.
+    """
     whole, rest = _split(index, divisor)
     if within(rest, divisor):
         return whole, rest
     for factor in _common_factors(rest, divisor):
         coarse, fine = _split(rest, factor)
         if within(fine, factor):
-            quotient, remainder = divide(coarse, divisor // factor)
+            quotient, remainder = divide(coarse, quotient_or_zero(divisor, factor))
             return linear([(whole, 1), (quotient, 1)]), linear([(remainder, factor), (fine, 1)])
     if lower_bound(rest.low) < 0 <= lower_bound(index.low):
         whole, rest = linear([]), index  # dividing what is never negative is cheaper
@@ -157,7 +160,7 @@ def _split(index: Expr, divisor: Size) -> tuple[Expr, Expr]:
 def _common_factors(index: Expr, divisor: Size) -> list[Size]:
     found = {}
     for _, factor in terms_of(index):
-        divides = isinstance(factor, Sym) and lower_bound(factor) > 0 and exact_quotient(divisor, factor) is not None
+        divides = isinstance(factor, Sym) and lower_bound(factor) >= 0 and exact_quotient(divisor, factor) is not None
         common = factor if divides else math.gcd(known_factor(factor), known_factor(divisor))
         found[size_key(common)] = common
     return sorted((f for f in found.values() if hint(f) > 1 and not same_size(f, divisor)), key=hint, reverse=True)
@@ -176,7 +179,7 @@ def _quotient(index: Expr, divisor: Size) -> Expr:
         return divide(divide(inner.args[0], divisor)[0], count)[1]
 
     def bounds() -> tuple[Size, Size]:
-        return index.low // divisor, index.high // divisor
+        return quotient_or_zero(index.low, divisor), quotient_or_zero(index.high, divisor)
 
     return intern("index_div", INT32, (index,), divisor, size_key(divisor), bounds, isinstance(divisor, Sym))
 

@@ -17,7 +17,7 @@ from glinfer.ir.graph import Depends, Input, Map, Reduce, Tensor
 from glinfer.ir.interpret import Interpreter
 from glinfer.ir.node import Expr, post_order, walk
 from glinfer.ir.scalar_ops import compute
-from glinfer.ir.sizes import Size, Sym, hint, lower_bound, product, upper_bound
+from glinfer.ir.sizes import Size, Sym, current, hint, maximum, minimum, product
 
 #: Tensors up to this size are evaluated an element at a time, which keeps their symbols.
 _SYMBOLIC_ELEMENTS = 64
@@ -30,8 +30,8 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "neg": operator.neg,
     "abs": abs,
-    "min": min,
-    "max": max,
+    "min": minimum,
+    "max": maximum,
     "lt": operator.lt,
     "le": operator.le,
     "eq": operator.eq,
@@ -81,7 +81,7 @@ def _evaluate(tensor: Tensor) -> Array:
     if isinstance(source, Input):
         return source.peek()
     work = tensor.size * (product(source.extents) if isinstance(source, Reduce) else 1)
-    if not tensor.depends or not isinstance(source, Map | Reduce) or hint(work) > _SYMBOLIC_ELEMENTS:
+    if not tensor.depends or not isinstance(source, Map | Reduce) or current(work) > _SYMBOLIC_ELEMENTS:
         interpreter = Interpreter()
         interpreter.arrays = {x: known_array(x) for x in source.operands if x.depends}
         return interpreter.of(tensor).astype(object)
@@ -136,7 +136,7 @@ def _operate(op: str, dtype: dtypes.DType, operand_type: dtypes.DType, *args: An
 
 def _fits(size: Size, dtype: dtypes.DType) -> bool:
     least, greatest = dtypes.integer_range(dtype)
-    return least <= lower_bound(size) and upper_bound(size) <= greatest
+    return least <= size <= greatest
 
 
 def _plain(value: Any, dtype: dtypes.DType) -> Array:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
+from glinfer.ir import polynomials
+from glinfer.ir.conditions import Condition, Conditions
+from glinfer.ir.polynomials import Atom, Terms
 from glinfer.program import Formula, evaluator
 
-
-@dataclass(frozen=True, eq=False)
-class _Atom:
-    """A symbol, or a quotient that does not simplify."""
-
-    text: str
-    formula: Formula
-    hint: int
-    low: int
-    high: int
-
-
-_Terms: TypeAlias = dict[tuple[_Atom, ...], int]
+#: Integers below this are exact even where a shader holds them in floats.
+EXACT_EVERYWHERE = 1 << 24
+_Result = TypeVar("_Result")
 
 
 class Guards:
@@ -29,22 +24,36 @@ class Guards:
 
     def __init__(self) -> None:
         self.symbols: list[Sym] = []
-        self._conditions: dict[Formula, None] = {}
-        self._quotients: dict[str, _Atom] = {}
+        #: Indices below this are exact on the plan's device.
+        self._exact_indices = EXACT_EVERYWHERE
+        #: The texts of the minima that a guard decides. With None, guards decide them all.
+        self._decided: set[str] | None = None
+        #: Whether a guard still narrows the range of its atom. That ends once the nodes are lowered.
+        self._narrows = True
+        self._conditions = Conditions()
+        self._latest: Condition | None = None
+        self._equations = 0
+        self._atoms: dict[str, Sym] = {}
+        self._sizes: dict[Hashable, Sym] = {}
+        self._results: dict[Hashable, Any] = {}
+        self._lower_bounds: dict[Hashable, int] = {}
 
-    def symbol(self, value: int, low: int, high: int) -> Sym:
-        """A new symbol that is `value` now, and lies in `low..high` whenever the plan serves."""
-        number = len(self.symbols)
-        symbol = Sym({(_Atom(f"s{number}", ("symbol", number), value, low, high),): 1}, self)
+    def symbol(self, value: int, low: int, high: int, *, typical: int | None = None, name: str = "") -> Sym:
+        """A new symbol that is `value` now, and lies in `low..high` whenever the plan serves.
+
+        Its hint is `typical`, if that is given, and then no choice of kernel or layout depends on `value`.
+        """
+        number, hinted = len(self.symbols), value if typical is None else typical
+        symbol = self._atom(name or f"s{number}", lambda: ("symbol", number), value, hinted, low, high)
         self.symbols.append(symbol)
-        self._record("<=", low, symbol)
-        self._record("<=", symbol, high)
+        self._conditions.at_least(symbol._terms, low)
+        self._conditions.at_least(_terms(-symbol), -high)
         return symbol
 
     @property
     def conditions(self) -> tuple[Formula, ...]:
         """The guards so far, as plain data."""
-        return tuple(self._conditions)
+        return tuple(formula for condition in self._conditions.values() for formula in condition.formulas())
 
     def evaluator(self, sizes: Iterable[Size]) -> Callable[..., tuple[int, ...]]:
         """A fast function from the symbols' values to those of `sizes`."""
@@ -52,11 +61,56 @@ class Guards:
 
     def checker(self) -> Callable[..., bool]:
         """A function from the symbols' values to whether every guard so far holds."""
-        outcomes = evaluator(self._conditions)
+        outcomes = evaluator(self.conditions)
         return lambda *symbols: all(outcomes(*symbols))
 
-    def _record(self, comparison: str, left: Size, right: Size) -> None:
-        self._conditions[comparison, *formulas([left, right])] = None
+    @contextlib.contextmanager
+    def _temporarily(self) -> Iterator[None]:
+        """Forget afterwards the guards that are recorded meanwhile."""
+        before = Conditions(self._conditions)
+        try:
+            yield
+        finally:
+            self._conditions = before
+            self._lower_bounds.clear()
+
+    def _require_at_least(self, size: Size, least: int) -> None:
+        self._latest = condition = self._conditions.at_least(_terms(size), least)
+        self._equations += condition.is_equation
+        if self._narrows:
+            self._lower_bounds.clear()
+            if [len(atoms) for atoms in condition.terms] == [1]:
+                [[atom]] = condition.terms
+                atom.low = atom.low if condition.low is None else max(atom.low, condition.low)
+                atom.high = atom.high if condition.high is None else min(atom.high, condition.high)
+
+    def _require_equal(self, size: Sym, value: int) -> None:
+        self._require_at_least(size, value)
+        self._require_at_least(-size, -value)
+
+    def _atom(self, text: str, formula: Callable[[], Formula], value: int, hinted: int, low: int, high: int) -> Sym:
+        if text not in self._atoms:
+            size = _size({(Atom(text, formula(), value, hinted, low, high),): 1}, self)
+            assert isinstance(size, Sym)
+            self._atoms[text] = size
+        return self._atoms[text]
+
+
+def _memoized(function: Callable[[Sym, Size], _Result]) -> Callable[[Sym, Size], _Result]:
+    """Remember an operation on two sizes for the life of their plan, since layers repeat their arithmetic."""
+
+    @functools.wraps(function)
+    def call(size: Sym, other: Size) -> Any:
+        if type(other) is not Sym and type(other) is not int:
+            if not _is_size(other):
+                return NotImplemented
+            other = int(other)
+        key, results = (function, size.key, other.key if type(other) is Sym else other), size._guards._results
+        if key not in results:
+            results[key] = function(size, other)
+        return results[key]
+
+    return call
 
 
 class Sym:
@@ -65,38 +119,38 @@ class Sym:
     `int(size)`, and anything that needs a real int, ties the plan to the current value.
     """
 
-    __slots__ = ("_guards", "_terms", "high", "hint", "key", "low")
+    __slots__ = ("_current", "_guards", "_terms", "hint", "key")
     __array_ufunc__ = None
 
-    def __init__(self, terms: _Terms, guards: Guards) -> None:
+    def __init__(self, terms: Terms, guards: Guards) -> None:
         self._terms, self._guards = terms, guards
-        self.key = frozenset(terms.items())
-        self.hint = self.low = self.high = 0
-        for atoms, factor in terms.items():
-            low = high = factor
-            for atom in atoms:
-                corners = low * atom.low, low * atom.high, high * atom.low, high * atom.high
-                low, high = min(corners), max(corners)
-            self.hint += factor * math.prod(atom.hint for atom in atoms)
-            self.low += low
-            self.high += high
+        self.key: Hashable = frozenset(terms.items())
+        self._current = polynomials.value_of(terms, operator.attrgetter("current"))
+        self.hint = polynomials.value_of(terms, operator.attrgetter("hint"))
+        is_condition = all(atom.high <= 1 for atoms in terms for atom in atoms)
+        if guards._decided is not None and self.hint <= 0 and not is_condition:
+            # Typical values need not suit each other, and a difference of them is still a size.
+            can_be_positive = polynomials.least_value({atoms: -factor for atoms, factor in terms.items()}) < 0
+            self.hint = 1 if can_be_positive else self.hint
+
+    @property
+    def low(self) -> int:
+        return lower_bound(self)
+
+    @property
+    def high(self) -> int:
+        return upper_bound(self)
 
     def __repr__(self) -> str:
-        terms = sorted(
-            "*".join([str(factor)] * (factor != 1 or not atoms) + [atom.text for atom in atoms])
-            for atoms, factor in self._terms.items()
-        )
-        return terms[0] if len(terms) == 1 else f"({' + '.join(terms)})"
+        return polynomials.text_of(self._terms)
 
+    @_memoized
     def __add__(self, other: Size) -> Size:
-        if not _is_size(other):
-            return NotImplemented
-        return _size(_sum(self._terms, _terms(other)), self._guards)
+        return _size(polynomials.add(self._terms, _terms(other)), self._guards)
 
+    @_memoized
     def __mul__(self, other: Size) -> Size:
-        if not _is_size(other):
-            return NotImplemented
-        return _size(_product(self._terms, _terms(other)), self._guards)
+        return _size(polynomials.multiply(self._terms, _terms(other)), self._guards)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -113,10 +167,10 @@ class Sym:
         return -self + other if _is_size(other) else NotImplemented
 
     def __floordiv__(self, other: Size) -> Size:
-        return _floor_divide(self, other, self._guards) if _is_size(other) else NotImplemented
+        return _floor_divide(self, other) if _is_size(other) else NotImplemented
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return _floor_divide(other, self, self._guards) if _is_size(other) else NotImplemented
+        return _floor_divide(other, self) if _is_size(other) else NotImplemented
 
     def __mod__(self, other: Size) -> Size:
         return self - self // other * other if _is_size(other) else NotImplemented
@@ -142,16 +196,18 @@ class Sym:
         difference = self - other
         if not isinstance(difference, Sym):
             return bool(difference == 0)
-        if difference.low <= 0 <= difference.high:
-            self._guards._record("!=" if difference.hint else "==", difference, 0)
-        return difference.hint == 0
+        if not difference._current:
+            self._guards._require_equal(difference, 0)
+        elif lower_bound(difference) <= 0 <= upper_bound(difference):
+            self._guards._latest = self._guards._conditions.nonzero(difference._terms)
+        return not difference._current
 
     def __bool__(self) -> bool:
         return self != 0
 
     def __index__(self) -> int:
-        self._guards._record("==", self, self.hint)
-        return self.hint
+        self._guards._require_equal(self, self._current)
+        return self._current
 
     def __float__(self) -> float:
         return float(int(self))
@@ -165,30 +221,41 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 def hint(size: Size) -> int:
-    """The current value, with no guard: for choices that are right at any size."""
+    """A likely value, with no guard: for choices that are right at any size."""
     return size.hint if isinstance(size, Sym) else size
+
+
+def current(size: Size) -> int:
+    """The value in the run that is being planned, with no guard: for a message."""
+    return size._current if isinstance(size, Sym) else size
 
 
 def upper_bound(size: Size) -> int:
     """A constant that the size never passes while its plan serves."""
-    return size.high if isinstance(size, Sym) else size
+    return -lower_bound(-size) if isinstance(size, Sym) else size
 
 
 def lower_bound(size: Size) -> int:
     """A constant that the size never falls below while its plan serves."""
     if not isinstance(size, Sym):
         return size
-    if size.low >= 0 or len(size._terms) == 1:
-        return size.low
-    # Measured from each atom's least value, terms such as a*b - b no longer hide their sign.
-    shifted: _Terms = {}
-    for atoms, factor in size._terms.items():
-        term: _Terms = {(): factor}
-        for atom in atoms:
-            term = _product(term, {(atom,): 1, (): atom.low})
-        shifted = _sum(shifted, term)
-    least = shifted.pop((), 0)
-    return least if all(factor > 0 for factor in shifted.values()) else size.low
+    guards, terms = size._guards, size._terms
+    least = guards._lower_bounds.get(size.key)
+    if least is None:
+        least = polynomials.least_value(terms)
+        if (
+            least < 0
+            and len(terms) > 1 + (() in terms)
+            and (guarded := guards._conditions.least_value(terms)) is not None
+        ):
+            least = max(least, guarded)
+        guards._lower_bounds[size.key] = least
+    return least
+
+
+def exact_indices(*sizes: Size) -> int:
+    """The bound below which an index is exact on the device of the plan that some sizes belong to."""
+    return next((size._guards._exact_indices for size in sizes if isinstance(size, Sym)), EXACT_EVERYWHERE)
 
 
 def size_key(size: Size) -> Hashable:
@@ -198,26 +265,26 @@ def size_key(size: Size) -> Hashable:
 
 def formulas(sizes: Iterable[Size]) -> tuple[Formula, ...]:
     """Sizes as plain data, for a Program."""
-    return tuple([_formula(size._terms) if isinstance(size, Sym) else size for size in sizes])
+    return tuple([_formula(size, 0) if isinstance(size, Sym) else size for size in sizes])
 
 
-def _formula(terms: _Terms) -> Formula:
-    def joined(operator: str, operands: list[Formula]) -> Formula:
-        return operands[0] if len(operands) == 1 else (operator, *operands)
-
-    ordered = sorted(terms.items(), key=lambda term: [atom.text for atom in term[0]])
-    return joined(
-        "+", [joined("*", [*[n][: n != 1 or not atoms], *(x.formula for x in atoms)]) for atoms, n in ordered]
-    )
+@_memoized
+def _formula(size: Sym, _: Size) -> Formula:
+    return polynomials.formula_of(size._terms)
 
 
 def same_size(a: Size, b: Size) -> bool:
     """Whether two sizes are equal in every run. Records no guard."""
-    return size_key(a) == size_key(b)
+    return a is b or size_key(a) == size_key(b)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))
+
+
+def is_empty(size: Size) -> bool:
+    """Whether a size is 0 in every run. Code that is also right for one that is 0 only in some tests this."""
+    return not isinstance(size, Sym) and size == 0
 
 
 def known_factor(size: Size) -> int:
@@ -226,13 +293,78 @@ def known_factor(size: Size) -> int:
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:
-    """a / b, if b divides a in every run."""
+    """a / b, if a is a multiple of b in every run."""
     if not isinstance(a, Sym):
         if isinstance(b, Sym):
             return None if a else 0
         return None if a % b else a // b
-    quotient, remainder = _long_division(a._terms, _terms(b))
-    return None if remainder else _size(quotient, a._guards)
+    quotient, remainder = _long_division(a, b)
+    return quotient if is_empty(remainder) else None
+
+
+def minimum(a: Size, b: Size) -> Size:
+    """The lesser of two sizes. Unlike `min` it needs no guard, in a plan that is for all sizes."""
+    return _extreme(min, a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    """The greater of two sizes, as in `minimum`."""
+    return _extreme(max, a, b)
+
+
+def _extreme(pick: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
+    excess = a - b if pick is min else b - a
+    if upper_bound(excess) <= 0 or lower_bound(excess) >= 0:
+        return a if upper_bound(excess) <= 0 else b
+    assert isinstance(excess, Sym)
+    guards, text = excess._guards, f"{pick.__name__}({', '.join(sorted(map(repr, (a, b))))})"
+    if guards._narrows if guards._decided is None else text in guards._decided:
+        # A tie goes to the first operand, so that is the one which usually wins.
+        chosen: Size = pick(a, b) if pick(hint(a), hint(b)) == hint(a) else pick(b, a)
+        return chosen
+    measures = (pick(measure(a), measure(b)) for measure in (current, hint, lower_bound, upper_bound))
+    return guards._atom(text, lambda: (pick.__name__, *formulas([a, b])), *measures)
+
+
+def at_most(a: Size, b: Size) -> Size:
+    """1 in the runs in which a <= b, and 0 in the others. Records no guard."""
+    difference = a - b
+    if upper_bound(difference) <= 0 or lower_bound(difference) > 0:
+        return int(upper_bound(difference) <= 0)
+    assert isinstance(difference, Sym)
+    outcomes = int(difference._current <= 0), int(hint(a) <= hint(b))
+    return difference._guards._atom(f"({a!r} <= {b!r})", lambda: ("<=", *formulas([a, b])), *outcomes, 0, 1)
+
+
+def condition(size: Size) -> Size:
+    """A size that is known to be 0 or 1, as one atom with that range."""
+    if not isinstance(size, Sym) or list(size._terms.values()) == [1]:
+        return size
+    return size._guards._atom(f"?[{size!r}]", lambda: _formula(size, 0), size._current, size.hint, 0, 1)
+
+
+def opaque(size: Size) -> Size:
+    """The same size as one atom, so that its products are not multiplied out."""
+    if not isinstance(size, Sym) or len(size._terms) == 1:
+        return size
+    measures = (measure(size) for measure in (current, hint, lower_bound, upper_bound))
+    return size._guards._atom(f"[{size!r}]", lambda: _formula(size, 0), *measures)
+
+
+def quotient_or_zero(a: Size, b: Size) -> Size:
+    """a // b for a b that is never negative, with no guard. Where b is 0, the result means nothing."""
+    if not isinstance(a, Sym) and not isinstance(b, Sym):
+        return a // b if b else 0
+    whole, rest = _long_division(a, b) if isinstance(a, Sym) else (0, a)
+    divisors = max(lower_bound(b), 1), max(upper_bound(b), 1)
+    quotients = [n // d for n in (lower_bound(rest), upper_bound(rest)) for d in divisors]
+    if min(quotients) == max(quotients):
+        return whole + quotients[0]
+    quotients += [0] * (lower_bound(b) < 1)
+    now, likely = (measure(rest) // measure(b) if measure(b) else 0 for measure in (current, hint))
+    guards: Guards = next(x._guards for x in (a, b) if isinstance(x, Sym))
+    text, formula = f"({rest!r} // ({b!r}))", lambda: ("//", *formulas([rest, b]))
+    return whole + guards._atom(text, formula, now, likely, min(quotients), max(quotients))
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -255,67 +387,32 @@ def _is_size(value: object) -> bool:
     return isinstance(value, int | Sym) or (hasattr(value, "__index__") and not hasattr(value, "__len__"))
 
 
-def _terms(size: Size) -> _Terms:
+def _terms(size: Size) -> Terms:
     return size._terms if isinstance(size, Sym) else {(): int(size)} if size else {}
 
 
-def _size(terms: _Terms, guards: Guards) -> Size:
-    return Sym(terms, guards) if any(terms) else terms.get((), 0)
+def _size(terms: Terms, guards: Guards) -> Size:
+    """The one Sym of a polynomial, or its number."""
+    if not any(terms):
+        return terms.get((), 0)
+    key = frozenset(terms.items())
+    if key not in guards._sizes:
+        guards._sizes[key] = Sym(terms, guards)
+    return guards._sizes[key]
 
 
-def _sum(a: _Terms, b: _Terms) -> _Terms:
-    return {atoms: total for atoms in a | b if (total := a.get(atoms, 0) + b.get(atoms, 0))}
+@_memoized
+def _long_division(a: Sym, b: Size) -> tuple[Size, ...]:
+    return tuple(_size(terms, a._guards) for terms in polynomials.long_division(a._terms, _terms(b)))
 
 
-def _product(a: _Terms, b: _Terms) -> _Terms:
-    terms: _Terms = {}
-    for left, x in a.items():
-        for right, y in b.items():
-            atoms = tuple(sorted(left + right, key=lambda atom: atom.text))
-            terms[atoms] = terms.get(atoms, 0) + x * y
-    return {atoms: factor for atoms, factor in terms.items() if factor}
-
-
-def _long_division(a: _Terms, b: _Terms) -> tuple[_Terms, _Terms]:
-    def rank(atoms: tuple[_Atom, ...]) -> tuple[int, list[str]]:
-        return len(atoms), [atom.text for atom in reversed(atoms)]
-
-    lead = max(b, key=rank)
-    quotient: _Terms = {}
-    remainder: _Terms = {}
-    a = dict(a)
-    while a:
-        atoms = max(a, key=rank)
-        if a[atoms] % b[lead] or any(atoms.count(atom) < lead.count(atom) for atom in lead):
-            remainder[atoms] = a.pop(atoms)
-            continue
-        rest = list(atoms)
-        for atom in lead:
-            rest.remove(atom)
-        factor = a[atoms] // b[lead]
-        quotient = _sum(quotient, {tuple(rest): factor})
-        a = _sum(a, _product({tuple(rest): -factor}, b))
-    return quotient, remainder
-
-
-def _floor_divide(a: Size, b: Size, guards: Guards) -> Size:
+def _floor_divide(a: Size, b: Size) -> Size:
     if b == 0:
         raise ZeroDivisionError("a size is divided by zero")
-    if b < 0:
-        a, b = -a, -b
-    whole, rest = (_size(terms, guards) for terms in _long_division(_terms(a), _terms(b)))
-    least = max(lower_bound(b), 1)
-    quotients = [n // d for n in (lower_bound(rest), upper_bound(rest)) for d in (least, upper_bound(b))]
-    if min(quotients) == max(quotients):
-        return whole + quotients[0]
-    text = f"({rest} // ({b}))"
-    if text not in guards._quotients:
-        formula = "//", *formulas([rest, b])
-        guards._quotients[text] = _Atom(text, formula, hint(rest) // hint(b), min(quotients), max(quotients))
-    return whole + Sym({(guards._quotients[text],): 1}, guards)
+    return quotient_or_zero(-a, -b) if b < 0 else quotient_or_zero(a, b)
 
 
 def _is_negative(size: Size) -> bool:
-    if isinstance(size, Sym) and lower_bound(size) < 0 <= size.high:
-        size._guards._record(*(("<", size, 0) if size.hint < 0 else ("<=", 0, size)))
-    return bool(hint(size) < 0)
+    if isinstance(size, Sym) and lower_bound(size) < 0 <= upper_bound(size):
+        size._guards._require_at_least(*((-size, 1) if size._current < 0 else (size, 0)))
+    return current(size) < 0

@@ -11,7 +11,7 @@ from glinfer.dtypes import Array, compute_type
 from glinfer.errors import ModelError
 from glinfer.ir.graph import Primitive, Tensor, Values, broadcast_shape, reduce_
 from glinfer.ir.node import Expr
-from glinfer.ir.sizes import Shape, Size, product
+from glinfer.ir.sizes import Shape, Size, is_empty, product, same_size
 from glinfer.tensor.views import broadcast_to, full, load_or, reshape
 
 
@@ -96,9 +96,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     rows, columns, inner = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else (), a.shape[-1]
     shape = (*batch, *rows, *columns)
-    if product(shape) == 0 or inner == 0:
+    if is_empty(product(shape) * inner):
         return full(shape, 0, a.dtype)
-    if product(b.shape[:-2]) == 1:
+    if same_size(product(b.shape[:-2]), 1):
         a, b = reshape(a, (product(a.shape[:-1]), inner)), reshape(b, (inner, product(columns)))
     else:
         a, b = broadcast_to(a, (*batch, product(rows), inner)), broadcast_to(b, (*batch, inner, *columns))
@@ -125,7 +125,7 @@ def conv(
     if any(n < 0 for n in space):
         raise ModelError(f"the window {list(weights.shape[2:])} does not fit in {list(x.shape)}")
     shape = (x.shape[0], weights.shape[0], *space)
-    if product(shape) == 0 or x.size == 0:
+    if is_empty(product(shape) * x.size):
         return full(shape, 0, x.dtype)
     before = tuple(pad for pad, _ in pads)
     return Tensor(shape, _sum_type(x), Conv(x, weights, space, tuple(strides), before, tuple(dilations), groups))

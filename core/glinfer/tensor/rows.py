@@ -9,7 +9,7 @@ from glinfer.errors import ModelError
 from glinfer.ir.expr import cast
 from glinfer.ir.graph import Primitive, Tensor, broadcast_shape, elementwise
 from glinfer.ir.node import Expr
-from glinfer.ir.sizes import product
+from glinfer.ir.sizes import at_most, is_empty, product
 from glinfer.tensor import math
 from glinfer.tensor.products import matmul
 from glinfer.tensor.views import broadcast_to, full, move_axis
@@ -89,12 +89,12 @@ def along(axis: int, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    return x if x.size == 0 else along(axis, x, lambda rows: Tensor(rows.shape, x.dtype, Softmax(rows)))
+    return x if is_empty(x.size) else along(axis, x, lambda rows: Tensor(rows.shape, x.dtype, Softmax(rows)))
 
 
 def normalize(x: Tensor, epsilon: float, *, centered: bool = True) -> Tensor:
     """Layer normalisation along the last axis, or RMS normalisation if not `centered`, with no scale or bias."""
-    return x if x.size == 0 else Tensor(x.shape, x.dtype, Norm(x, float(epsilon), centered))
+    return x if is_empty(x.size) else Tensor(x.shape, x.dtype, Norm(x, float(epsilon), centered))
 
 
 def attention(
@@ -116,7 +116,8 @@ def attention(
         raise ModelError(f"cannot attend with queries {list(q.shape)}, keys {list(k.shape)} and values {list(v.shape)}")
     batch = broadcast_shape(*(x.shape[:-2] for x in (q, k, v, bias, keep) if x is not None))
     shape = (*batch, q.shape[-2], v.shape[-1])
-    if product(shape) == 0 or k.shape[-2] == 0:
+    # One guard covers both ways to have no keys: only with queries does that need an answer.
+    if is_empty(product(shape)) or k.shape[-2] < at_most(1, product(shape)):
         return full(shape, 0, q.dtype)
     q, k, v = (broadcast_to(x, (*batch, *x.shape[-2:])) for x in (q, k, v))
     bias, keep = (None if x is None else broadcast_to(x, (*shape[:-1], k.shape[-2])) for x in (bias, keep))

@@ -10,7 +10,7 @@ from glinfer.dtypes import FLOAT64, Array
 from glinfer.ir.graph import Primitive, ReduceOp, Tensor, Values, identity_of, reduce_
 from glinfer.ir.node import Expr
 from glinfer.ir.scalar_ops import SCALAR_OPS
-from glinfer.ir.sizes import Size, hint, upper_bound
+from glinfer.ir.sizes import Size, hint, is_empty, upper_bound
 from glinfer.tensor.math import where
 from glinfer.tensor.rows import along
 
@@ -40,7 +40,7 @@ class Scan(Primitive):
 
 def scan(op: ReduceOp, x: Tensor, axis: int = -1) -> Tensor:
     """The inclusive running sums, products, minima or maxima along an axis."""
-    return x if x.size == 0 else along(axis, x, lambda rows: Tensor(rows.shape, x.dtype, Scan(op, rows)))
+    return x if is_empty(x.size) else along(axis, x, lambda rows: Tensor(rows.shape, x.dtype, Scan(op, rows)))
 
 
 def suits_one_loop(results: Size, loop: Size) -> bool:

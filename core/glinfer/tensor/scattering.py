@@ -12,6 +12,7 @@ from glinfer.ir.expr import apply, as_index
 from glinfer.ir.graph import Primitive, ReduceOp, Tensor, Values, identity_of, map_, reduce_
 from glinfer.ir.node import Expr
 from glinfer.ir.scalar_ops import SCALAR_OPS
+from glinfer.ir.sizes import is_empty
 from glinfer.tensor.math import where
 from glinfer.tensor.scans import running, suits_one_loop
 from glinfer.tensor.sorting import argsort, count_below
@@ -95,4 +96,6 @@ def scatter(x: Tensor, positions: Tensor, updates: Tensor, op: ReduceOp | None =
     """See `Scatter`. Indices that come from a model go through `positions` first."""
     if x.ndim != 3 or positions.shape[:-1] != x.shape[:1] or updates.shape != (*positions.shape, x.shape[2]):
         raise ModelError(f"cannot scatter {list(updates.shape)} into {list(x.shape)} at {list(positions.shape)}")
-    return x if x.size == 0 or updates.size == 0 else Tensor(x.shape, x.dtype, Scatter(x, positions, updates, op))
+    if is_empty(x.size) or is_empty(updates.size):
+        return x
+    return Tensor(x.shape, x.dtype, Scatter(x, positions, updates, op))

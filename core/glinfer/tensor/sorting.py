@@ -14,7 +14,7 @@ from glinfer.errors import ModelError
 from glinfer.ir.expr import as_index
 from glinfer.ir.graph import Primitive, Tensor, Values, map_, reduce_
 from glinfer.ir.node import Expr
-from glinfer.ir.sizes import Size, ceil_div, upper_bound
+from glinfer.ir.sizes import Size, ceil_div, is_empty, upper_bound
 from glinfer.tensor.math import clip, isnan, maximum, minimum, where
 from glinfer.tensor.scans import suits_one_loop
 from glinfer.tensor.views import axis_of, full, move_axis, replaced, stored
@@ -126,7 +126,7 @@ def argsort(x: Tensor, axis: int = -1, *, descending: bool = False, count: Size 
     count = length if count is None else count
     if not 0 <= count <= length:
         raise ModelError(f"cannot take {count} of {length} elements")
-    if x.size == 0 or count == 0:
+    if is_empty(x.size) or is_empty(count):
         return full(replaced(x.shape, axis, count), 0, INT32)
     rows = move_axis(x, axis, -1)
     order = Tensor((*rows.shape[:-1], count), INT32, Sort(rows, count, descending))

@@ -13,7 +13,7 @@ from glinfer.ir.graph import Depends, Map, Tensor, broadcast_load, broadcast_sha
 from glinfer.ir.index import flatten, unflatten, variables
 from glinfer.ir.known import known_array
 from glinfer.ir.node import Expr, walk
-from glinfer.ir.sizes import Size, hint, lower_bound, product, same_shape
+from glinfer.ir.sizes import Size, current, exact_quotient, is_empty, lower_bound, product, same_shape
 
 #: The most tensors that one Map joins, which is within every device's count of inputs.
 _JOIN_WIDTH = 4
@@ -37,13 +37,14 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """The same elements in another shape, where one size may be -1."""
     wanted = list(shape)
     free = [axis for axis, n in enumerate(wanted) if n == -1]
-    if len(free) == 1 and (rest := -product(wanted)) != 0:
-        wanted[free[0]] = x.size // rest
+    if len(free) == 1 and not is_empty(rest := -product(wanted)):
+        exact = exact_quotient(x.size, rest)
+        wanted[free[0]] = exact if exact is not None else x.size // rest if rest != 0 else -1
     if any(n < 0 for n in wanted) or product(wanted) != x.size:
         raise ModelError(f"cannot reshape {list(x.shape)} to {list(shape)}")
     if same_shape(wanted, x.shape):
         return x
-    if x.size == 0:
+    if is_empty(x.size):
         return full(wanted, 0, x.dtype)
     return map_(wanted, lambda *i: x[unflatten(flatten(i, wanted), x.shape)], x.dtype)
 
@@ -83,7 +84,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         part.ndim != first.ndim or replaced(part.shape, axis, 0) != replaced(first.shape, axis, 0) for part in parts
     ):
         raise ModelError(f"cannot join {' and '.join(str(list(p.shape)) for p in parts)} along axis {axis}")
-    parts = [part for part in parts if part.shape[axis] != 0] or [first]
+    parts = [part for part in parts if not is_empty(part.shape[axis])] or [first]
     while len(parts) > 1:
         parts = [_join(parts[n : n + _JOIN_WIDTH], axis) for n in range(0, len(parts), _JOIN_WIDTH)]
     return parts[0]
@@ -164,9 +165,9 @@ def unchecked() -> Iterator[None]:
 def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor:
     """Indices into an axis, as int32 positions. The run fails if one is out of range."""
     low, high = -extent if from_end else 0, extent - 1
-    if indices.size != 0 and extent == 0:  # nothing would be read, so nothing would be checked
+    if is_empty(extent) and indices.size != 0:  # nothing would be read, so nothing would be checked
         raise InputError("every index is out of range, since the axis is empty")
-    if indices.size != 0 and indices.depends == Depends.NOTHING:
+    if indices.depends == Depends.NOTHING and indices.size != 0:
         values = known_array(indices)
         check_range(int(values.min()), int(values.max()), low, high)
         indices.bounds = int(values.min()), int(values.max())
@@ -176,7 +177,7 @@ def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor
         return ex.apply("min", ex.apply("max", ex.apply("where", i < 0, i + extent, i), 0), high)
 
     proven = indices.bounds and indices.bounds[0] >= low and indices.bounds[1] <= high  # a guard costs no read-back
-    if not proven and indices.depends and indices.size != 0 and not _is_within(indices, low, high):
+    if not proven and indices.depends and not is_empty(indices.size) and not _is_within(indices, low, high):
         _checks.get([]).append(RangeCheck("", indices, low, high))
     return elementwise(wrap, indices, dtype=INT32)
 
@@ -202,7 +203,7 @@ def _is_within(indices: Tensor, low: Size, high: Size) -> bool:
 def check_range(least: Size, greatest: Size, low: Size, high: Size) -> None:
     if least < low or greatest > high:
         index = least if least < low else greatest
-        raise InputError(f"the index {hint(index)} is out of range: it must lie in {hint(low)}..{hint(high)}")
+        raise InputError(f"the index {current(index)} is out of range: it must lie in {current(low)}..{current(high)}")
 
 
 def stored(x: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ _Result = TypeVar("_Result")
 
 
 class GLDevice(FragmentDevice):
+    plans_off_thread = True
+
     def __init__(self, info: DeviceInfo, given: Mapping[str, Any]) -> None:
         options, limits = Options.parse(given), given.get("limits") or {}
         if not isinstance(limits, Mapping):

@@ -23,6 +23,7 @@ class ComputeDevice(TargetDevice):
     def __init__(self, driver: Driver, options: Mapping[str, Any]) -> None:
         limits, halves = driver.limits.lowered(options.get("limits") or {}), options.get("precision") == "float16"
         self.driver, self.pool, self._autotuner = driver, Memory(driver, limits), Autotuner(driver.info)
+        self.plans_off_thread = driver.has_a_thread
         super().__init__(driver.info, Target(driver.dialect, limits, halves, self._autotuner.tuning(), driver.features))
         if driver.dialect == "vulkan":
             self.families += ("gl",)  # `auto` used to take `gl`, and the same GLSL serves both

@@ -10,7 +10,7 @@ from glinfer.program import Blob, Formula, plain_data
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._target import Dialect
 
-VERSION = 1
+VERSION = 2
 #: How many uniforms come before a dispatch's own.
 COMMON_UNIFORMS = 2
 
@@ -39,9 +39,10 @@ class Dispatch:
     #: For each storage binding, a tensor and which piece of it.
     bindings: tuple[tuple[int, int], ...]
     uniforms: tuple[Formula, ...]
+    #: A run leaves out the dispatches that have no workgroups in it, such as the variants for other sizes.
     groups: Formula
     flops: Formula
-    #: Whether it must wait for the dispatches before it.
+    #: Whether its step must wait for the steps before it. The dispatches of one step always wait for each other.
     after_barrier: bool
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import zlib
@@ -98,15 +99,24 @@ def test_a_constant_that_was_folded_from_symbols_is_kept(compute_backend):
     assert_planned_once(model, {"x": noise(5)}, {"x": noise(9)}, backend=compute_backend, host_fallback=False)
 
 
-def test_a_first_run_never_takes_a_plan_for_other_sizes(compute_backend):
-    start(PRODUCT, {"x": X}, {"x": noise(21, 64)}, backend=compute_backend)
-    assert start(PRODUCT, {"x": noise(21, 64)}, backend=compute_backend).planned == 1
+def test_a_first_run_takes_the_stored_plan_for_any_size_and_gives_the_same_bits(compute_backend, folder):
+    options = {"backend": compute_backend, "limits": {"cores": 132}}
+    runs = [{"x": noise(n, 64)} for n in (1, 21, 700)]
+    alone = []
+    for feeds in runs:
+        alone += start(PRODUCT, feeds, **options).results
+        shutil.rmtree(folder)
+    start(PRODUCT, {"x": X}, {"x": noise(2, 64)}, **options)
+    for feeds, want in zip(runs, alone, strict=True):
+        later = start(PRODUCT, feeds, **options)
+        assert not later.planned
+        assert_close(later.results[0], want, 0)
 
 
 def test_a_new_plan_shares_its_weights_with_one_from_disk(compute_backend):
     weights = noise(256, 256, 3, 3)
     model = make_model("y = Conv(x, w)", {"x": ("float32", ["n", 256, 3, 3])}, {"w": weights})
-    runs = [{"x": noise(n, 256, 3, 3)} for n in (1, 2)]
+    runs = [{"x": noise(n, 256, 3, 3)} for n in (1, 20)]
     start(model, runs[0], backend=compute_backend)
     second = start(model, *runs, backend=compute_backend)
     assert second.planned == 1 and second.held < 1.2 * weights.nbytes
@@ -250,7 +260,7 @@ def test_the_oldest_files_go_when_the_folder_is_full(compute_backend, folder, mo
     (oldest,) = folder.iterdir()
     os.utime(oldest, (1, 1))
     monkeypatch.setattr(_cache, "_MAX_BYTES", oldest.stat().st_size * 3 // 2)
-    start(PRODUCT, {"x": X[1:]}, backend=compute_backend)
+    start(PRODUCT, {"x": X}, backend=compute_backend, host_fallback=False)
     assert [path == oldest for path in folder.iterdir()] == [False]
 
 

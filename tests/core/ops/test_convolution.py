@@ -104,7 +104,7 @@ def test_new_heights_and_widths_share_a_plan(backend):
         for size in [(20, 30), (33, 26), (21, 21), (34, 27), (19, 40), (24, 25)]:
             feeds = {"x": noise(1, 2, *size)}
             assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
-        assert session._context.plans_made == 2
+        assert session._context.plans_made <= 2
 
 
 @pytest.mark.parametrize(

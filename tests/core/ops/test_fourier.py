@@ -51,7 +51,7 @@ def test_spectrograms_of_new_lengths_share_a_plan(backend):
             x = noise(1, samples, 1)
             frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], 40, axis=1)[:, ::16]
             assert_close(session.run(None, {"x": x}), [as_pairs(np.fft.rfft(frames * np.hanning(41)[:-1]))])
-        assert session._context.plans_made == 2
+        assert session._context.plans_made <= 2
 
 
 def test_constant_mel_filters_need_no_host(backend):

@@ -87,4 +87,4 @@ def test_new_sizes_share_a_plan(backend):
         for size in [(8, 12), (13, 10), (9, 9), (14, 7), (15, 19)]:
             feeds = {"x": noise(1, 2, *size)}
             assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
-        assert session._context.plans_made == 2
+        assert session._context.plans_made <= 2

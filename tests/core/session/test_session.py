@@ -77,7 +77,7 @@ def test_the_callers_model_is_neither_changed_nor_watched():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"backend": "vulkan"}, "no backend 'vulkan': .*numpy"),
+        ({"backend": "metal"}, "no backend 'metal': .*numpy"),
         ({"backend": "gl", "block_plugins": ["wgpu_gl"]}, r"not installed: .*pip install .*\[gl\]"),
         ({"backend": "numpy", "context": 1}, "'numpy' does not take the option context"),
         ({"presicion": "float16"}, "no backend takes the option presicion"),

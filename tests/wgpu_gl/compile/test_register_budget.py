@@ -55,7 +55,7 @@ def test_only_a_small_budget_gives_up_large_blocks_and_prefetching(backend):
     model, feeds = architectures.decoder_4bit(width=512, heads=8, inner=2048, vocabulary=512)
     for target, is_lean in ((IRIS, True), (GEFORCE, False)):
         shaders = planned_shaders(target, model, [feeds(1024, 0)])
-        tiled = {source: step for source, step in shaders.items() if step.kernel.name in ("gemm", "attention")}
+        tiled = {source: step for source, step in shaders.items() if "_tile[" in source}
         assert {step.kernel.name for step in tiled.values()} == {"gemm", "attention"}
         assert {PREFETCHING in source for source in tiled} == {not is_lean}
         assert any("sum7_1" in source for source in tiled) != is_lean

@@ -263,16 +263,16 @@ def test_a_tensor_larger_than_a_binding_is_split(compute_backend, case):
     ],
     ids=["memory", "buffer", "bindings"],
 )
-def test_what_cannot_fit_is_refused_before_anything_is_allocated(compute_backend, monkeypatch, limits, error, words):
+def test_what_cannot_fit_is_refused_before_anything_is_allocated(compute_backend, limits, error, words):
     weights = noise(16, 64)
-    model = make_model("y = MatMul(x, w)", {"x": ("float32", ["n", 16])}, {"w": weights})
-    with glinfer.InferenceSession(model, compute_backend, host_fallback=False, limits=limits) as session:
-        made = intercept(monkeypatch, session, "allocate")
-        with pytest.raises(error, match=words):
-            session.run(None, {"x": noise(1000, 16)})
-        assert not made
-        assert_close(session.run(None, {"x": noise(2, 16)}), [noise(2, 16) @ weights])
-        assert made
+    for rows, allowed in ((1000, 0), ("n", weights.nbytes)):  # a plan for any size loads its weights first
+        model = make_model("y = MatMul(x, w)", {"x": ("float32", [rows, 16])}, {"w": weights})
+        with glinfer.InferenceSession(model, compute_backend, host_fallback=False, limits=limits) as session:
+            with pytest.raises(error, match=words):
+                session.run(None, {"x": noise(1000, 16)})
+            assert session._context.device.memory()[1] <= allowed
+            if allowed:
+                assert_close(session.run(None, {"x": noise(2, 16)}), [noise(2, 16) @ weights])
 
 
 @pytest.mark.parametrize(

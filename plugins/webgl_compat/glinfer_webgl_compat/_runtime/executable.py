@@ -1,5 +1,7 @@
 """A Program, loaded. A run uploads the inputs, makes the draws, and reads the outputs."""
 
+import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +28,10 @@ _INEXACT = f"WebGL 1 holds integers exactly only up to {EXACT_IN_FLOAT:,}, so us
 
 
 class FragmentExecutable(ProgramExecutable):
-    """Weights and shaders are loaded at once, and scratch textures when a run needs them."""
+    """Weights and shaders are loaded at once, and scratch textures when a run needs them.
+
+    Any thread may make one. It holds the context's thread for one shader or weight at a time.
+    """
 
     def __init__(self, program: Program, context: Context, memory: Memory, keep_textures: bool) -> None:
         if program.version != VERSION:
@@ -49,12 +54,15 @@ class FragmentExecutable(ProgramExecutable):
         self.is_closed = False
         try:
             for draw, label in zip(program.draws, self._labels, strict=True):
-                self._shaders.append(self._driver.acquire(program.shaders[draw.shader], label))
+                acquire = functools.partial(self._driver.acquire, program.shaders[draw.shader], label)
+                self._shaders.append(context.call(acquire))
             for number, texture in enumerate(program.textures):
                 if texture.weights is not None:
-                    self._textures[number] = memory.acquire_weights(texture, f"the weights of {self._purpose(number)}")
+                    purpose = f"the weights of {self._purpose(number)}"
+                    self._textures[number] = context.call(functools.partial(memory.acquire_weights, texture, purpose))
         except BaseException:
-            self.close()
+            with contextlib.suppress(BackendError):
+                context.call(self.close)
             raise
 
     def run(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor], keep: Sequence[bool]) -> list[Any]:

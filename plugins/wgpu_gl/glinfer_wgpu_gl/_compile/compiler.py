@@ -1,18 +1,18 @@
 """Turns a Schedule into a Program: builds and links the shaders, shares memory, and places barriers."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from glinfer import ir
 from glinfer.backend import Device, Schedule, Step
 from glinfer.errors import UnsupportedError
-from glinfer.ir import Constant, Tensor
+from glinfer.ir import Constant, Size, Tensor
 from glinfer.program import Formula
 from glinfer_wgpu_gl._compile.dialects import PRINTERS
-from glinfer_wgpu_gl._compile.formats import choose_formats
+from glinfer_wgpu_gl._compile.formats import choose_formats, with_narrowing_copies
 from glinfer_wgpu_gl._compile.kernels.tilings import Gemm
-from glinfer_wgpu_gl._compile.launches import build_launches
-from glinfer_wgpu_gl._compile.linking import Module, link
+from glinfer_wgpu_gl._compile.launches import Pass, build_passes
+from glinfer_wgpu_gl._compile.linking import Linker, Module
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._program import VERSION, Dispatch, Program, ShaderCode, Transfer, TunedChoice, Weight, name_of
 from glinfer_wgpu_gl._target import Target
@@ -21,32 +21,34 @@ from glinfer_wgpu_gl._target import Target
 def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Program:
     """`device` is only passed on to the kernels, as other projects' kernels expect one."""
     steps = schedule.steps
-    launches = build_launches(steps, device)
-    formats = choose_formats(schedule, launches, target.stores_halves)
-    modules = [
-        link(launch, step.output, schedule, formats, target) for step, launch in zip(steps, launches, strict=True)
-    ]
-    for step, module in zip(steps, modules, strict=True):
-        _check_limits(step, module, target)
+    passes = build_passes(schedule, device, typical_too=target.stores_halves)
+    formats = choose_formats(schedule, passes, target.stores_halves)
+    passes = [with_narrowing_copies(own, step.output, formats) for step, own in zip(steps, passes, strict=True)]
     groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
-    slots = {tensor: slot for slot, group in enumerate(groups) for tensor in group}
-    weights = {x: Weight(x.source, formats[x]) for x in schedule.constants if isinstance(x.source, Constant)}
+    workspaces, sizes = _workspaces(steps, passes)
+    slots = {tensor: slot for slot, group in enumerate([*groups, *workspaces]) for tensor in group}
+    weights = {x: Weight(x.source, form) for x, form in formats.items() if isinstance(x.source, Constant)}
     homes: dict[Tensor, int | Weight] = {**slots, **weights}
     numbers = {tensor: number for number, tensor in enumerate(homes)}
+    linker = Linker(schedule.aliases, formats, sizes, target)
+    modules = [[linker.link(one.launch, one.output) for one in own] for own in passes]
     shaders: dict[ShaderCode, int] = {}
     dispatches = []
-    for n, (launch, module, barrier) in enumerate(zip(launches, modules, _barriers(modules, slots), strict=True)):
-        code = ShaderCode(PRINTERS[target.dialect](module), tuple(binding.writable for binding in module.bindings))
-        bindings = tuple((numbers[binding.tensor], binding.piece) for binding in module.bindings)
-        shader, (count, flops) = shaders.setdefault(code, len(shaders)), ir.formulas([launch.groups, launch.flops])
-        dispatches.append(Dispatch(n, shader, bindings, ir.formulas(module.uniforms), count, flops, barrier))
-    largest = max(steps, key=lambda step: sum(ir.hint(x.size) for x in (step.output, *step.inputs)), default=None)
+    for n, barrier in enumerate(_barriers(modules, slots)):
+        for one, module in zip(passes[n], modules[n], strict=True):
+            _check_limits(steps[n], sizes.get(one.output, one.output.size), module, target)
+            code = ShaderCode(PRINTERS[target.dialect](module), tuple(x.writable for x in module.bindings))
+            bindings = tuple((numbers[binding.tensor], binding.piece) for binding in module.bindings)
+            count, flops = (_if_needed(one, amount) for amount in (one.launch.groups, one.launch.flops))
+            shader = shaders.setdefault(code, len(shaders))
+            dispatches.append(Dispatch(n, shader, bindings, ir.formulas(module.uniforms), count, flops, barrier))
+    largest = max(steps, key=lambda step: sum(ir.current(x.size) for x in (step.output, *step.inputs)), default=None)
     return Program(
         VERSION,
         target.dialect,
         target.piece_bytes,
         tuple(shaders),
-        tuple(_scratch_bytes(group, formats) for group in groups),
+        tuple(_scratch_bytes((sizes.get(x, x.size), formats[x]) for x in group) for group in [*groups, *workspaces]),
         tuple(homes.values()),
         tuple(dispatches),
         tuple(Transfer(numbers[x], x.dtype, ir.formulas(x.shape), formats[x]) for x in schedule.inputs),
@@ -57,10 +59,39 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
     )
 
 
-def _check_limits(step: Step, module: Module, target: Target) -> None:
-    name, elements = name_of(step.origin), step.output.size
+def _if_needed(one: Pass, amount: Size) -> Formula:
+    """An amount of work, or 0 in a run that takes another variant or whose result is empty."""
+    when, formula = ir.formulas([one.when * ir.at_most(1, one.output.size), amount])
+    return formula if when == 1 else ("*", when, formula)
+
+
+def _workspaces(
+    steps: Sequence[Step], passes: Sequence[Sequence[Pass]]
+) -> tuple[list[dict[Tensor, None]], dict[Tensor, Size]]:
+    """The workspaces that share each buffer, and their sizes, which are 0 in the runs that do not use them."""
+    groups: list[dict[Tensor, None]] = []
+    sizes: dict[Tensor, Size] = {}
+    for step, own in zip(steps, passes, strict=True):
+        last_read = {x: n for n, one in enumerate(own) for x in one.launch.reads}
+        busy_until: list[int] = []
+        whens: dict[Tensor, Size] = {}
+        for n, one in enumerate(own):
+            if one.output is step.output:
+                continue
+            if one.output not in whens:
+                slot = next((slot for slot, end in enumerate(busy_until) if end < n), len(busy_until))
+                busy_until[slot : slot + 1] = [last_read.get(one.output, len(own))]
+                groups += [{}] * (slot == len(groups))
+                groups[slot][one.output] = None
+            whens[one.output] = whens.get(one.output, 0) + one.when
+        sizes |= {x: x.size * ir.condition(when) for x, when in whens.items()}
+    return groups, sizes
+
+
+def _check_limits(step: Step, elements: Size, module: Module, target: Target) -> None:
+    name = name_of(step.origin)
     if elements >= 2**31:
-        raise UnsupportedError(f"{name} has {ir.hint(elements)} elements, and the limit is 2**31")
+        raise UnsupportedError(f"{name} has {ir.current(elements)} elements, and the limit is 2**31")
     if len(module.bindings) > target.limits.bindings:
         raise UnsupportedError(
             f"{name} needs {len(module.bindings)} bindings of {target.piece_bytes} bytes, "
@@ -68,26 +99,26 @@ def _check_limits(step: Step, module: Module, target: Target) -> None:
         )
 
 
-def _scratch_bytes(group: Sequence[Tensor], formats: Mapping[Tensor, Format]) -> Formula:
-    """The size of the buffer that some tensors share."""
-    sizes = dict.fromkeys(ir.formulas(16 * ir.ceil_div(x.size * formats[x].bits, 128) for x in group))
-    fixed = max((size for size in sizes if isinstance(size, int)), default=0)
+def _scratch_bytes(tenants: Iterable[tuple[Size, Format]]) -> Formula:
+    """The size of the buffer that some tensors share, given the elements and the format of each."""
+    sizes = dict.fromkeys(ir.formulas(16 * ir.ceil_div(size * form.bits, 128) for size, form in tenants))
+    fixed = max([16, *(size for size in sizes if isinstance(size, int))])
     varying = [size for size in sizes if not isinstance(size, int)]
     return ("max", fixed, *varying) if varying else fixed
 
 
-def _barriers(modules: Sequence[Module], slots: Mapping[Tensor, int]) -> Iterator[bool]:
+def _barriers(steps: Sequence[Sequence[Module]], slots: Mapping[Tensor, int]) -> Iterator[bool]:
     """Whether each step waits: if it touches a buffer that is being written, or writes one that is being read."""
     reading: set[int] = set()
     writing: set[int] = set()
-    for module in modules:
-        reads = {slots[b.tensor] for b in module.bindings if b.tensor in slots and not b.writable}
-        target = next(slots[b.tensor] for b in module.bindings if b.writable)
-        waits = bool(reads & writing) or target in reading or target in writing
+    for modules in steps:
+        bindings = [binding for module in modules for binding in module.bindings if binding.tensor in slots]
+        reads, writes = ({slots[b.tensor] for b in bindings if b.writable == way} for way in (False, True))
+        waits = bool(reads & writing or writes & (reading | writing))
         if waits:
             reading, writing = set(), set()
         reading |= reads
-        writing.add(target)
+        writing |= writes
         yield waits
 
 

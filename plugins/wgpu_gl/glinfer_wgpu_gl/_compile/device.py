@@ -20,6 +20,7 @@ class TargetDevice(ProgramDevice):
     """Compiles for a Target, which need not be any real device's."""
 
     families: tuple[str, ...] = (FAMILY,)
+    has_variants = True
 
     def __init__(self, info: DeviceInfo, target: Target) -> None:
         self.info, self.target = info, target
@@ -34,7 +35,7 @@ class TargetDevice(ProgramDevice):
         if isinstance(source, Map) and source.body.op in ("load", "where") and not tensor.pinned:
             return 1  # a view, which may be far larger than the memory behind it
         form = Format.narrow(source.dtype) if isinstance(source, Constant) else Format.wide(tensor.dtype)
-        return math.ceil(ir.hint(tensor.size) * form.bits / 8 / self.target.piece_bytes) or 1
+        return math.ceil(ir.current(tensor.size) * form.bits / 8 / self.target.piece_bytes) or 1
 
     def refusal(self, tensor: Tensor) -> str | None:
         source = tensor.source
@@ -45,7 +46,7 @@ class TargetDevice(ProgramDevice):
         return next((f"shaders have no {t}" for t in types if dtypes.compute_type(t).kind not in "biuf"), None)
 
     def can_alias(self, whole: Tensor) -> bool:
-        return pieces(whole, Format.wide(whole.dtype), self.target) == 1
+        return pieces(whole.size, Format.wide(whole.dtype), self.target) == 1
 
     def compile(self, schedule: Schedule) -> Program:
         return compile_schedule(schedule, self.target, self)

@@ -1,31 +1,95 @@
-"""Builds each step's launch. Networks repeat their layers, and equal steps share one."""
+"""Builds the launches of each step, for all its variants. Networks repeat their layers, and equal steps share them."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from glinfer import ir
-from glinfer.backend import Device, Step
-from glinfer.ir import Expr, Primitive, Tensor
+from glinfer.backend import Device, Schedule, Step
+from glinfer.errors import UnsupportedError
+from glinfer.ir import Expr, Primitive, Size, Tensor
 from glinfer_wgpu_gl._compile.shader import Launch
+from glinfer_wgpu_gl._compile.variants import Rewritten, Span, Switch, Work
 
 
-def build_launches(steps: Sequence[Step], device: Device) -> list[Launch]:
-    built: dict[Hashable, tuple[Launch, list[Tensor]]] = {}
-    launches = []
-    for step in steps:
+@dataclass(frozen=True)
+class Pass:
+    """One launch of a step. It writes the step's output, or a workspace that only later passes of the step read."""
+
+    launch: Launch
+    output: Tensor
+    #: 1 in the runs whose variant has this pass, and otherwise 0.
+    when: Size = 1
+
+
+def build_passes(schedule: Schedule, device: Device, *, typical_too: bool) -> list[list[Pass]]:
+    """The passes of each step. A schedule that is not for all sizes gets the variants for its current ones.
+
+    With `typical_too` it also gets those for the sizes' hints.
+    """
+    builder = _Builder(schedule, device, typical_too)
+    built: dict[Hashable, tuple[list[Pass], list[Tensor]]] = {}
+    passes = []
+    for step in schedule.steps:
         key, tensors = _structure(step)
         if key in built:
-            launch, originals = built[key]
-            own = dict(zip(originals, tensors, strict=True))
-            launches.append(dataclasses.replace(launch, reads={own[x]: access for x, access in launch.reads.items()}))
+            shared, originals = built[key]
+            passes.append([_renamed(one, dict(zip(originals, tensors, strict=True))) for one in shared])
             continue
         literals = sum(x.literal_reads for x in tensors)
-        launches.append(step.build(device))
+        passes.append(list(builder.passes(step, step.build(device), step.output, 1, ())))
         # Unrolling turns small weights into literals, and a stranger's kernel may print anything of its own step.
         if sum(x.literal_reads for x in tensors) == literals and _is_ours(step):
-            built[key] = launches[-1], tensors
-    return launches
+            built[key] = passes[-1], tensors
+    return passes
+
+
+@dataclass(frozen=True)
+class _Builder:
+    schedule: Schedule
+    device: Device
+    typical_too: bool
+
+    def passes(self, step: Step, work: Work, output: Tensor, when: Size, known: Sequence[Span]) -> Iterator[Pass]:
+        if isinstance(work, Switch):
+            for case in work.cases(known):
+                yield from self._case(step, work, case.key, output, when * case.when, (*known, *case.spans))
+        elif isinstance(work, Rewritten):
+            assert self.schedule.rewritten is not None
+            parts = self.schedule.rewritten(step, work.rewrite)
+            for part in parts:
+                target = output if part is parts[-1] else part.output
+                yield from self.passes(part, part.build(self.device), target, when, known)
+        else:
+            yield Pass(work, output, when)
+
+    def _case(
+        self, step: Step, switch: Switch, key: Any, output: Tensor, when: Size, known: Sequence[Span]
+    ) -> list[Pass]:
+        is_current = ir.current(when)
+        if not self.schedule.for_all_sizes:
+            if is_current:
+                int(when)  # a guard
+            elif not (self.typical_too and is_typical(when)):
+                return []
+        try:
+            return list(self.passes(step, switch.work(key), output, when, known))
+        except UnsupportedError:
+            if is_current:
+                raise
+            int(when)  # the Program then serves only the runs that do not take this case
+            return []
+
+
+def is_typical(when: Size) -> bool:
+    """Whether a variant is the one for the sizes' hints."""
+    return ir.hint(when) == 1
+
+
+def _renamed(one: Pass, own: dict[Tensor, Tensor]) -> Pass:
+    launch = dataclasses.replace(one.launch, reads={own.get(x, x): access for x, access in one.launch.reads.items()})
+    return Pass(launch, own.get(one.output, one.output), one.when)
 
 
 def _is_ours(step: Step) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from glinfer import ir
-from glinfer.backend import Schedule
+from glinfer.backend import BufferAlias
 from glinfer.ir import Size, Tensor
 from glinfer_wgpu_gl._compile.shader import Access, Launch, uniform
 from glinfer_wgpu_gl._compile.storage import element_type, encoded_quad, read_one, read_quad, scalar_type, vector_type
@@ -38,64 +38,72 @@ class Module:
         return (len(self.uniforms) + 5) // 4
 
 
-def link(
-    launch: Launch, output: Tensor, schedule: Schedule, formats: Mapping[Tensor, Format], target: Target
-) -> Module:
-    bindings: list[Binding] = []
-    functions = ["uint opaque_zero() {\n    return uint(uniforms.sizes[0].x);\n}\n\n"]
-    uniforms: list[Size] = list(launch.symbols)
+@dataclass(frozen=True)
+class Linker:
+    aliases: Mapping[Tensor, BufferAlias]
+    formats: Mapping[Tensor, Format]
+    workspace_sizes: Mapping[Tensor, Size]
+    target: Target
 
-    def bind(tensor: Tensor, name: str, in_quads: bool, use: str) -> list[str]:
-        """Statements that apply `use` to the array element `i`, in whichever piece it lies."""
-        element, size = element_type(formats[tensor], in_quads)
-        if alias := schedule.aliases.get(tensor):
-            run, pitch, offset = (
-                n * formats[tensor].bits // (8 * size) for n in (alias.run, alias.pitch, alias.offset)
+    def link(self, launch: Launch, output: Tensor) -> Module:
+        formats = self.formats
+        bindings: list[Binding] = []
+        functions = ["uint opaque_zero() {\n    return uint(uniforms.sizes[0].x);\n}\n\n"]
+        uniforms: list[Size] = list(launch.symbols)
+
+        def bind(tensor: Tensor, name: str, in_quads: bool, use: str) -> list[str]:
+            """Statements that apply `use` to the array element `i`, in whichever piece it lies."""
+            element, size = element_type(formats[tensor], in_quads)
+            if alias := self.aliases.get(tensor):
+                run, pitch, offset = (
+                    n * formats[tensor].bits // (8 * size) for n in (alias.run, alias.pitch, alias.offset)
+                )
+                bindings.append(Binding(name, element, tensor is output, alias.whole, 0))
+                uniforms.append(offset)  # not a literal, so that equal layers share a program
+                skipped = f"int(uint(i) / {run}u) * {pitch - run}"
+                return [use.format(f"{name}[i + {skipped} + {uniform(len(uniforms) - 1)}]")]
+            count = pieces(self.workspace_sizes.get(tensor, tensor.size), formats[tensor], self.target)
+            span = self.target.piece_bytes // size
+            names = [name] if count == 1 else [f"{name}_piece{n}" for n in range(count)]
+            bindings.extend(Binding(piece, element, tensor is output, tensor, n) for n, piece in enumerate(names))
+            if count == 1:
+                return [use.format(f"{name}[i]")]
+            lines = []
+            for n, piece in enumerate(names):
+                opening = "} else {" if n == count - 1 else f"{'} else ' * (n > 0)}if (i < {(n + 1) * span}) {{"
+                lines += [opening, "    " + use.format(f"{piece}[i - {n * span}]")]
+            return [*lines, "}"]
+
+        def define(header: str, lines: list[str]) -> None:
+            functions.append("\n    ".join([f"{header} {{", *lines]) + "\n}\n\n")
+
+        for tensor, access in launch.reads.items():
+            form, word = formats[tensor], f"{access.name}_word"
+            define(
+                f"{element_type(form, access.in_quads)[0]} {word}(int i)",
+                bind(tensor, access.name, access.in_quads, "return {};"),
             )
-            bindings.append(Binding(name, element, tensor is output, alias.whole, 0))
-            uniforms.append(offset)  # not a literal, so that equal layers share a program
-            skipped = f"int(uint(i) / {run}u) * {pitch - run}"
-            return [use.format(f"{name}[i + {skipped} + {uniform(len(uniforms) - 1)}]")]
-        count, span = pieces(tensor, formats[tensor], target), target.piece_bytes // size
-        names = [name] if count == 1 else [f"{name}_piece{n}" for n in range(count)]
-        bindings.extend(Binding(piece, element, tensor is output, tensor, n) for n, piece in enumerate(names))
-        if count == 1:
-            return [use.format(f"{name}[i]")]
-        lines = []
-        for n, piece in enumerate(names):
-            opening = "} else {" if n == count - 1 else f"{'} else ' * (n > 0)}if (i < {(n + 1) * span}) {{"
-            lines += [opening, "    " + use.format(f"{piece}[i - {n * span}]")]
-        return [*lines, "}"]
-
-    def define(header: str, lines: list[str]) -> None:
-        functions.append("\n    ".join([f"{header} {{", *lines]) + "\n}\n\n")
-
-    for tensor, access in launch.reads.items():
-        form, word = formats[tensor], f"{access.name}_word"
-        define(
-            f"{element_type(form, access.in_quads)[0]} {word}(int i)",
-            bind(tensor, access.name, access.in_quads, "return {};"),
-        )
-        if access.singly:
-            define(f"{scalar_type(tensor.dtype)} {access.name}_at(int i)", read_one(form, word, access.in_quads))
-        if access.in_quads:
-            define(f"{vector_type(tensor.dtype)} {access.name}_quad(int i)", read_quad(form, word))
-    quad_header = f"void result_put_quad(int i, {vector_type(output.dtype)} value)"
-    if writes_only_quads(launch.writes):
-        define(quad_header, bind(output, "result", True, f"{{}} = {encoded_quad(formats[output], 'value')};"))
-    else:
-        define(
-            f"void result_put(int i, {scalar_type(output.dtype)} value)", bind(output, "result", False, "{} = value;")
-        )
-        if launch.writes.in_quads:
-            define(quad_header, [f"result_put(4 * i + {lane}, value[{lane}]);" for lane in range(4)])
-    return Module("".join(functions) + launch.code, launch.threads, tuple(bindings), launch.shared, tuple(uniforms))
+            if access.singly:
+                define(f"{scalar_type(tensor.dtype)} {access.name}_at(int i)", read_one(form, word, access.in_quads))
+            if access.in_quads:
+                define(f"{vector_type(tensor.dtype)} {access.name}_quad(int i)", read_quad(form, word))
+        quad_header = f"void result_put_quad(int i, {vector_type(output.dtype)} value)"
+        if writes_only_quads(launch.writes):
+            define(quad_header, bind(output, "result", True, f"{{}} = {encoded_quad(formats[output], 'value')};"))
+        else:
+            define(
+                f"void result_put(int i, {scalar_type(output.dtype)} value)",
+                bind(output, "result", False, "{} = value;"),
+            )
+            if launch.writes.in_quads:
+                define(quad_header, [f"result_put(4 * i + {lane}, value[{lane}]);" for lane in range(4)])
+        return Module("".join(functions) + launch.code, launch.threads, tuple(bindings), launch.shared, tuple(uniforms))
 
 
-def pieces(tensor: Tensor, form: Format, target: Target) -> int:
+def pieces(elements: Size, form: Format, target: Target) -> int:
     """How many bindings a tensor takes."""
     capacity = target.piece_bytes * 8 // form.bits
-    return 1 if tensor.size <= capacity else int(ir.ceil_div(tensor.size, capacity))
+    return 1 if elements <= capacity else int(ir.ceil_div(elements, capacity))
 
 
 def writes_only_quads(access: Access) -> bool:

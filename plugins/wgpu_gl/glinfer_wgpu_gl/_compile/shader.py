@@ -127,18 +127,34 @@ class Shader(Printer):
         vector = vector_type(node.dtype)
         if vector and isinstance(lane, int):
             access.in_quads = True
-            code = f"{access.name}_quad({self._confined(quad, ir.ceil_div(tensor.size, 4))})"
+            code = f"{access.name}_quad({self._confined(quad, ir.ceil_div(tensor.size, 4), tensor)})"
             text = f"{self.let(vector, code)}.{LANES[lane]}"
         else:
             access.singly = True
-            text = f"{access.name}_at({self._confined(offset, tensor.size)})"
+            text = f"{access.name}_at({self._confined(offset, tensor.size, tensor)})"
         return f"{text} != 0u" if node.dtype == dtypes.BOOL else text
 
-    def _confined(self, offset: Expr, count: Size) -> str:
+    def _confined(self, offset: Expr, count: Size, tensor: Tensor) -> str:
         name = self.value(offset)
+        if offset.symbolic or isinstance(count, Sym):
+            # The range of an index is proven only while no size in it is 0.
+            divisors = (node.value for node in ir.walk(offset) if node.op in ("index_div", "index_mod"))
+            if any(map(self._may_be_zero, (*tensor.shape, *divisors))):
+                return self.let("int", f"clamp({name}, 0, {self.size(ir.maximum(count - 1, 0))})")
         # NVIDIA's GL splits the constant off an address, and has read 0 where the rest was negative. A clamp stops it.
         is_safe = ir.within(offset, count) and ir.lower_bound(offset.low - offset.value[1]) >= 0
         return name if is_safe else self.let("int", f"clamp({name}, 0, {self.size(count - 1)})")
+
+    def _may_be_zero(self, size: Size) -> bool:
+        """Whether a size can be 0 while the shader runs, which it does not for an empty result."""
+        if ir.lower_bound(size) > 0:
+            return False
+        whole = self._step.output
+        parts = (part for n in (whole.size, *whole.shape) for part in (n, ir.ceil_div(n, 4)))
+        return all(ir.exact_quotient(part * ir.known_factor(size), size) is None for part in parts)
+
+    def divisor(self, size: Size) -> str:
+        return self.size(ir.maximum(size, 1) if self._may_be_zero(size) else size)
 
     def _storable(self, value: Expr) -> str:
         name = self.value(value)

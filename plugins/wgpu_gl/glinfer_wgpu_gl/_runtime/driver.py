@@ -102,6 +102,10 @@ class Driver(ABC):
         self._postponed: collections.deque[Callable[[], object]] = collections.deque()
         self._programs: collections.OrderedDict[ShaderCode, Resource] = collections.OrderedDict()
 
+    @property
+    def has_a_thread(self) -> bool:
+        return self._worker is not None
+
     def call(self, function: Callable[[], _Result]) -> _Result:
         """Run a function on the device's thread, and wait for it."""
         if self._worker is not None:
@@ -135,16 +139,14 @@ class Driver(ABC):
 
     def programs(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
         """The program of each shader. New ones are compiled in parallel, and `meanwhile` runs during the wait."""
-        missing = [shader for shader in dict.fromkeys(shaders) if shader not in self._programs]
+        programs = self.call(lambda: {shader: self._programs.get(shader) for shader in shaders})
+        missing = [shader for shader, program in programs.items() if program is None]
         if missing:
             _log.info("compiling %d shaders", len(missing))
         made = dict(zip(missing, self.compile(missing, meanwhile), strict=True))
-        programs = {shader: made.get(shader) or self._programs[shader] for shader in shaders}
-        self._keep(programs)
-        return [programs[shader] for shader in shaders]
-
-    def precompile(self, shaders: Sequence[ShaderCode]) -> None:  # noqa: B027
-        """Compile on the caller's thread, if the API allows, so that `programs` need not hold up the device's."""
+        complete = {shader: program or made[shader] for shader, program in programs.items()}
+        self.call(lambda: self._keep(complete))
+        return [complete[shader] for shader in shaders]
 
     def _keep(self, programs: Mapping[ShaderCode, Resource]) -> None:
         for shader, program in programs.items():
@@ -154,7 +156,8 @@ class Driver(ABC):
             self._programs.popitem(last=False)
 
     @abstractmethod
-    def compile(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]: ...
+    def compile(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
+        """Unlike the other methods, it is called on any thread. It may hold the device's only briefly, in `call`."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Resource: ...

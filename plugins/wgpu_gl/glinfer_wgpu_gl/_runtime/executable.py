@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,12 @@ class _Replay:
 
     symbols: tuple[int, ...]
     generation: int
+    groups: tuple[int, ...]  # as `Splitter.groups` gives them
     dispatches: list[Dispatch]
     owners: list[tuple[int, int]]  # for each, the Program's dispatch that it is part of, and its block of uniforms
     output_shapes: list[tuple[int, ...]]
     is_whole: bool
-    series: object = field(default_factory=object)
+    series: object
 
 
 class ComputeExecutable(ProgramExecutable):
@@ -85,8 +86,8 @@ class ComputeExecutable(ProgramExecutable):
         for (output, shape, kept), result in zip(outputs, results, strict=True):
             buffer = self._buffer(output.tensor, placed)
             if not kept:
-                job.downloads.append(Transfer(buffer, result, output.format.dtype))
-            elif buffer is not result.buffer:
+                job.downloads += [Transfer(buffer, result, output.format.dtype)] * bool(result.size)
+            elif buffer is not result.buffer and 0 not in shape:
                 job.copies.append(Copy(buffer.handle, result.buffer.handle, output.format.nbytes(math.prod(shape))))
         job.dispatches = self._rebound(replay, placed)
         if job.dispatches is replay.dispatches and not job.copies:
@@ -107,7 +108,8 @@ class ComputeExecutable(ProgramExecutable):
 
     def step_sources(self) -> list[tuple[int, str, str]]:
         program, sources = self.program, []
-        for dispatch in program.dispatches:
+        ran = None if self._replay is None else {owner for owner, _ in self._replay.owners}
+        for dispatch in (d for n, d in enumerate(program.dispatches) if ran is None or n in ran):
             # The heading is left out of what is compiled, so that equal layers share a shader.
             heading = "".join(f"// {comment_text(node)}\n" for node in program.origins[dispatch.step])
             text = heading + program.shaders[dispatch.shader].source
@@ -153,8 +155,8 @@ class ComputeExecutable(ProgramExecutable):
         for wanted, value in zip(self.program.inputs, inputs, strict=True):
             if isinstance(value, BufferTensor) and value.driver is self._driver:
                 placed[wanted.tensor] = value.buffer
-            else:
-                job.uploads.append(Transfer(self._buffer(wanted.tensor, {}), np.asarray(value), wanted.format.dtype))
+            elif (array := np.asarray(value)).size:
+                job.uploads.append(Transfer(self._buffer(wanted.tensor, {}), array, wanted.format.dtype))
         return job, placed
 
     def _rebound(self, replay: _Replay, placed: _Placed) -> list[Dispatch]:
@@ -178,25 +180,33 @@ class ComputeExecutable(ProgramExecutable):
         if old is not None and old.symbols == symbols and old.generation == self._memory.generation:
             return old
         self._replay = None
-        groups = self._splitter.whole(symbols)
+        splitter = self._splitter
+        groups = splitter.groups(*symbols)
+        is_whole, series = splitter.is_whole(symbols, groups), object()
         with self._blaming_the_largest():
             self._memory.reserve(self._scratch_at(*symbols))
             if old is None or old.generation != self._memory.generation:
                 old = None
                 self._bound.clear()
-            if old is not None and old.is_whole and groups is not None:  # as at each token of a decoder
-                self._write_uniforms(self._splitter.uniforms(symbols))
-                dispatches = [d if d.x == x else d._replace(x=x) for d, x in zip(old.dispatches, groups, strict=True)]
-                owners = old.owners
+            if old is not None and old.is_whole and is_whole and _same_variants(old.groups, groups):
+                self._write_uniforms(splitter.uniforms(symbols, groups))  # as at each token of a decoder
+                dispatches, owners = old.dispatches, old.owners
+                if old.groups == groups:
+                    series = old.series
+                else:
+                    counts = (groups[splitter.counted_at[owner]] for owner, _ in owners)
+                    dispatches = [d if d.x == x else d._replace(x=x) for d, x in zip(dispatches, counts, strict=True)]
             else:
-                dispatches, owners = self._dispatches(symbols)
+                dispatches, owners = self._dispatches(symbols, groups)
         sizes = self._shapes_at(*symbols)
         shapes = [sizes[start:end] for start, end in self._shape_spans]
-        self._replay = _Replay(symbols, self._memory.generation, dispatches, owners, shapes, groups is not None)
+        self._replay = _Replay(symbols, self._memory.generation, groups, dispatches, owners, shapes, is_whole, series)
         return self._replay
 
-    def _dispatches(self, symbols: tuple[int, ...]) -> tuple[list[Dispatch], list[tuple[int, int]]]:
-        parts, table = self._splitter.split(symbols)
+    def _dispatches(
+        self, symbols: tuple[int, ...], groups: Sequence[int]
+    ) -> tuple[list[Dispatch], list[tuple[int, int]]]:
+        parts, table = self._splitter.split(symbols, groups)
         self._write_uniforms(table)
         dispatches = [
             Dispatch(self._pipelines[part.dispatch], self._bound.get(part[:2]) or self._bind(part[:2], {}), *part[2:])
@@ -222,3 +232,7 @@ class ComputeExecutable(ProgramExecutable):
         uniforms = Range(self._uniforms, block * block_bytes, block_bytes)
         bound = self._bound[key] = self._driver.bind(self._pipelines[owner], uniforms, storage)
         return bound
+
+
+def _same_variants(groups: Sequence[int], others: Sequence[int]) -> bool:
+    return groups == others or list(map(bool, groups)) == list(map(bool, others))

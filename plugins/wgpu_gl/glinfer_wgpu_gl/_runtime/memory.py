@@ -28,7 +28,8 @@ class BufferTensor(DeviceTensor):
     def numpy(self) -> Array:
         array = np.empty(self.shape, self.dtype)
         job = Job(downloads=[Transfer(self.buffer, array, Format.wide(self.dtype).dtype)])
-        self.driver.call(lambda: self.driver.submit(job))
+        if array.size:
+            self.driver.call(lambda: self.driver.submit(job))
         return array
 
 
@@ -59,7 +60,10 @@ class Memory:
             raise BackendError(f"the model needs {total} bytes, and memory_bytes is {self._limits.memory_bytes}")
 
     def weights(self, wanted: Sequence[Weight]) -> Callable[[], list[Resource]]:
-        """Start packing the weights that are new. The result uploads them, and gives the buffer of each one."""
+        """Start packing the weights that are new. The result uploads them, and gives the buffer of each one.
+
+        Any thread may do this. It holds the device's for one weight at a time.
+        """
         held = {key: self._weights.get(key) for key in map(_key, wanted)}
         waiting = deque({_key(weight): weight for weight in wanted if held[_key(weight)] is None}.values())
         packing: deque[tuple[tuple[str, Format], int, Future[Array]]] = deque()
@@ -72,7 +76,7 @@ class Memory:
         def upload() -> list[Resource]:
             while packing:
                 key, _, job = packing.popleft()
-                held[key] = self._weights[key] = self._counted(self._driver.upload(job.result()))
+                held[key] = self._weights[key] = self._uploaded(job.result())
                 pack_ahead()
             return [self._weights[_key(weight)] for weight in wanted]
 
@@ -93,6 +97,7 @@ class Memory:
 
     def tensor(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> BufferTensor:
         """An unfilled tensor. Its buffer is used again once it is dropped, as a cache is at each token."""
+        nbytes = max(nbytes, 16)
         fitting = next((n for n, spare in enumerate(self._spare) if nbytes <= spare.nbytes <= 2 * nbytes), None)
         buffer = self.allocate(self._with_headroom(nbytes)) if fitting is None else self._spare.pop(fitting)
         tensor = BufferTensor(self._driver, buffer, shape, dtype)
@@ -102,6 +107,9 @@ class Memory:
     def close(self) -> None:
         self._closed = True
         self.scratch, self._spare = [], []
+
+    def _uploaded(self, data: Array) -> Resource:
+        return self._driver.call(lambda: self._counted(self._driver.upload(data)))
 
     def _with_headroom(self, nbytes: int) -> int:
         """A size that has grown will grow again. Small buffers double, where that costs little."""

@@ -10,9 +10,11 @@ from glinfer.ir import Expr, Tensor
 from glinfer_wgpu_gl._compile.kernels.attention_tilings import KEYS, TEAM, AttentionTiling, choose_tiling, pitch
 from glinfer_wgpu_gl._compile.kernels.workgroup import places_in_tile
 from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, lanes_of
+from glinfer_wgpu_gl._compile.variants import Ladder, Rewritten, Switch, Work, powers
 from glinfer_wgpu_gl._target import MAX_ITERATIONS, Target
 
 _LOWEST = "-3.4028234e38"
+_FEW_QUERIES, _MOST_KEYS = 3, 4 * MAX_ITERATIONS
 
 
 def fits(tensor: Tensor, target: Target) -> bool:
@@ -20,18 +22,35 @@ def fits(tensor: Tensor, target: Target) -> bool:
     source = tensor.source
     assert isinstance(source, T.Attention)
     widths = source.q.shape[-1], source.v.shape[-1]
-    # A few queries, as in decoding, are better spread over the keys by the expansion's GEMVs.
-    if ir.hint(tensor.shape[-2]) < 4 or not all(isinstance(n, int) and n <= 128 for n in widths):
+    if ir.upper_bound(tensor.shape[-2]) <= _FEW_QUERIES or not all(isinstance(n, int) and n <= 128 for n in widths):
         return False
     if len(set(source.operands)) >= target.limits.bindings:  # the result takes one
         return False
-    return choose_tiling(source, target.limits) is not None and source.k.shape[-2] <= 4 * MAX_ITERATIONS
+    return choose_tiling(source, 1, 1, target.limits) is not None and ir.lower_bound(source.k.shape[-2]) <= _MOST_KEYS
 
 
-def build(step: Step, target: Target) -> Launch:
-    tiling = choose_tiling(step.primitive, target.limits)
-    assert tiling is not None
-    return _Writer(step, tiling).launch()
+def build(step: Step, target: Target) -> Work:
+    source: T.Attention = step.primitive
+    limits, queries, heads = target.limits, source.q.shape[-2], ir.product(source.q.shape[:-2])
+
+    def tiled(tiling: AttentionTiling) -> Work:
+        return _Writer(step, tiling).launch()
+
+    def either(is_expanded: bool) -> Work:
+        if is_expanded:
+            return Rewritten(lambda tensor: tensor.source.expand())
+        lengths, counts = (
+            [*range(16, 321, 16), *powers(2, 512, 16384)],
+            powers(2, ir.known_factor(heads), 2 * limits.cores),
+        )
+        ladders = [
+            Ladder(size, () if limits.is_a_cpu else rungs) for size, rungs in ((heads, counts), (queries, lengths))
+        ]
+        return Switch(ladders, lambda heads, queries: choose_tiling(source, heads, queries, limits), tiled)
+
+    # A few queries, as in decoding, are better spread over the keys by the expansion's GEMVs.
+    ladders = Ladder(source.k.shape[-2], [_MOST_KEYS]), Ladder(queries, [_FEW_QUERIES])
+    return Switch(ladders, lambda keys, queries: keys > _MOST_KEYS or queries <= _FEW_QUERIES, either)
 
 
 class _Writer:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from glinfer import ir
 from glinfer import tensor as T
 from glinfer.ir import Size
 from glinfer_wgpu_gl._target import Limits
@@ -25,14 +24,13 @@ def pitch(width: Size) -> int:
     return (int(width) + 3) // 4 | 1
 
 
-def choose_tiling(source: T.Attention, limits: Limits) -> AttentionTiling | None:
+def choose_tiling(source: T.Attention, heads: int, queries: int, limits: Limits) -> AttentionTiling | None:
     """The best tiling within the limits, or None if there is none.
 
     Where all exceed the register budget, it is the one with the fewest registers: the alternative is a stored score
     matrix, whose memory grows with the square of the length.
     """
     depth, width = int(source.q.shape[-1]), int(source.v.shape[-1])
-    queries, heads = ir.hint(source.q.shape[-2]), ir.hint(ir.product(source.q.shape[:-2]))
 
     def fits(teams: int, each: int) -> bool:
         vectors = teams * each * (pitch(depth) + TEAM + 1 + TEAM // 4) + KEYS * pitch(max(depth, width))

@@ -18,7 +18,7 @@ from glinfer_wgpu_gl._compile.kernels import (
     scattering,
     sorting,
 )
-from glinfer_wgpu_gl._compile.kernels.tilings import Gemm
+from glinfer_wgpu_gl._compile.kernels.tilings import AnySizeGemm, Gemm
 
 #: The family of targets that the kernels are registered for.
 FAMILY = "compute"
@@ -40,6 +40,7 @@ KERNELS = [
     _kernel("reduce in two stages", Reduce, rewrite=reductions.in_two_stages, applies=reductions.is_long, priority=1),
     _kernel("matmul", T.MatMul, rewrite=products.rewrite),
     _kernel("gemm", Gemm, build=gemm.build),
+    _kernel("gemm", AnySizeGemm, build=products.build_variants),
     _kernel("convolution", T.Conv, rewrite=convolutions.rewrite),
     _kernel("softmax", T.Softmax, build=rows.build_softmax, applies=rows.fits),
     _kernel("norm", T.Norm, build=rows.build_norm, applies=rows.fits),

@@ -26,22 +26,24 @@ class _Share(NamedTuple):
 
 
 def build(step: Step, target: Target) -> Launch:
-    return _Writer(step, target.limits).launch()
+    return launch(step, step.primitive.tiling, target)
+
+
+def launch(step: Step, tiling: Tiling, target: Target) -> Launch:
+    return _Writer(step, tiling, target.limits).launch()
 
 
 class _Writer:
-    def __init__(self, step: Step, limits: Limits) -> None:
-        self.step, self.source = step, step.primitive
-        self.tiling: Tiling = self.source.tiling
+    def __init__(self, step: Step, tiling: Tiling, limits: Limits) -> None:
+        self.step, self.source, self.tiling = step, step.primitive, tiling
         *self.batch_shape, self.rows, self.depth = self.source.a.shape
         self.columns = step.output.shape[-1]
         self.batches, self.quads = ir.product(self.batch_shape), ir.ceil_div(self.columns, 4)
-        self.turns = ir.ceil_div(self.depth, self.tiling.depth)
+        self.turns = ir.maximum(ir.ceil_div(self.depth, tiling.depth), 1)  # the first tiles are fetched in any case
         self.dtype = dtypes.compute_type(self.source.a.dtype)
         self.vector = vector_type(self.dtype) or ""
         self.shader = Shader(step, self.tiling.threads)
         self.batch = ir.unflatten(ir.variable("batch", self.batches), self.batch_shape)
-        tiling = self.tiling
         self.down, self.across = tiling.rows // tiling.thread_rows, tiling.columns // tiling.thread_columns
         self.sums = [(i, j) for i in range(tiling.thread_rows) for j in range(tiling.thread_columns // 4)]
         self.b_pitch = tiling.columns // 4

@@ -7,29 +7,48 @@ from glinfer.backend import Step
 from glinfer.ir import Expr, Tensor
 from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, largest_workgroup, power_of_two
 from glinfer_wgpu_gl._compile.shader import Launch, Shader, lanes_of
+from glinfer_wgpu_gl._compile.variants import Ladder, Rewritten, Switch, Work, powers
 from glinfer_wgpu_gl._target import Target
 
 _MAX_QUADS = 8  # for each thread
 
 
 def fits(tensor: Tensor, target: Target) -> bool:
-    """Whether one workgroup can hold a whole row in registers."""
-    return ir.upper_bound(tensor.shape[-1]) <= 4 * largest_workgroup(target.limits) * _MAX_QUADS
+    """Whether one workgroup can hold a whole row in registers, at any of its sizes."""
+    return ir.lower_bound(tensor.shape[-1]) <= _longest(target)
+
+
+def _longest(target: Target) -> int:
+    return 4 * largest_workgroup(target.limits) * _MAX_QUADS
+
+
+def _by_size(step: Step, target: Target, launch: "Callable[[_Rows], Launch]") -> Work:
+    """A variant for each size of team, and the plain expansion for rows that are too long."""
+    *outer, length = step.output.shape
+    threads, plenty = largest_workgroup(target.limits), 8 * target.limits.cores
+
+    def choose(rows: int, longest: int) -> tuple[int, int] | None:
+        quads = -(-longest // 4)
+        team = min(power_of_two(-(-quads // (4 if rows >= plenty else 1))), threads)
+        return (team, -(-quads // team)) if longest <= _longest(target) else None
+
+    def work(choice: tuple[int, int] | None) -> Work:
+        return Rewritten(lambda tensor: tensor.source.expand()) if choice is None else launch(_Rows(step, *choice))
+
+    lengths = [128] if target.limits.is_a_cpu else powers(4, 32, 2048)
+    counts = [] if target.limits.is_a_cpu else [plenty - 1]
+    return Switch([Ladder(ir.product(outer), counts), Ladder(length, [*lengths, _longest(target)])], choose, work)
 
 
 class _Rows:
     """Loads and stores rows for Softmax and Norm. Each thread keeps the vectors `held`, padded past the row's end."""
 
-    def __init__(self, step: Step, target: Target) -> None:
+    def __init__(self, step: Step, team: int, held: int) -> None:
         self.step, self.length = step, step.output.shape[-1]
         self.count = ir.product(step.output.shape[:-1])
         self.quads = ir.ceil_div(self.length, 4)
-        plentiful = ir.hint(self.count) >= 8 * target.limits.cores
-        team = power_of_two(-(-ir.hint(self.quads) // (4 if plentiful else 1)))
-        least = power_of_two(-(-ir.upper_bound(self.quads) // _MAX_QUADS))
-        self.team = min(max(team, least), largest_workgroup(target.limits))
-        self.threads = max(self.team, 64)
-        self.held = [f"held{n}" for n in range(-(-ir.upper_bound(self.quads) // self.team))]
+        self.team, self.threads = team, max(team, 64)
+        self.held = [f"held{n}" for n in range(held)]
         self.shader = Shader(step, self.threads)
 
     def launch(self, padding: float, work: Callable[[], str]) -> Launch:
@@ -81,9 +100,15 @@ def _sum(a: str, b: str) -> str:
     return f"({a} + {b})"
 
 
-def build_softmax(step: Step, target: Target) -> Launch:
-    rows = _Rows(step, target)
+def build_softmax(step: Step, target: Target) -> Work:
+    return _by_size(step, target, _softmax)
 
+
+def build_norm(step: Step, target: Target) -> Work:
+    return _by_size(step, target, _norm)
+
+
+def _softmax(rows: _Rows) -> Launch:
     def work() -> str:
         rows.across("peak", rows.held, lambda a, b: f"max({a}, {b})")
         for name in rows.held:
@@ -94,9 +119,8 @@ def build_softmax(step: Step, target: Target) -> Launch:
     return rows.launch(float("-inf"), work)
 
 
-def build_norm(step: Step, target: Target) -> Launch:
-    rows = _Rows(step, target)
-    shader = rows.shader
+def _norm(rows: _Rows) -> Launch:
+    shader, step = rows.shader, rows.step
 
     def work() -> str:
         length = f"float({shader.size(rows.length)})"

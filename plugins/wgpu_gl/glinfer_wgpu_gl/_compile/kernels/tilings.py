@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from glinfer.ir import Primitive, Size, Tensor
 from glinfer_wgpu_gl._target import Limits, Target
@@ -93,6 +95,17 @@ class Gemm(Primitive):
         return operand is self.a
 
 
+@dataclass(frozen=True, eq=False)
+class AnySizeGemm(Primitive):
+    """A MatMul of symbolic sizes, which has a variant for each range of them. Its fields are those of a Gemm."""
+
+    a: Tensor
+    b: Tensor
+    rows_first: bool = False
+
+    flops_each, fuses_prologue = Gemm.flops_each, Gemm.fuses_prologue
+
+
 SHAPES = (
     Tiling(64, 128, 16, 8, 8),
     Tiling(128, 64, 16, 8, 8),
@@ -112,23 +125,28 @@ LEAN_SHAPES = (Tiling(64, 64, 16, 4, 4), Tiling(32, 64, 16, 4, 4), Tiling(128, 1
 #: For a software renderer, which compiles these in a fifth of the time, and runs them faster too.
 SHALLOW_SHAPES = (Tiling(64, 64, 4, 8, 8), Tiling(32, 32, 4, 8, 8), Tiling(64, 16, 4, 8, 8), Tiling(8, 64, 4, 4, 8))
 _SPLIT_K = (1, 2, 3, 4, 6, 8, 12, 16)
+_LAUNCH_MICROSECONDS, _TOLERATED_LOSS, _MOST_TILINGS = 3, 1.08, 6
 
 
-def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> float:
-    """A GEMM's cost on a GPU, fitted to a sweep on an H100. It only ranks tilings, and autotuning corrects that."""
-    tiles = math.ceil(problem.rows / tiling.rows) * math.ceil(problem.columns / tiling.columns)
-    groups_per_core = math.ceil(problem.batch * tiles * tiling.split_k / cores)
-    turns = math.ceil(problem.depth / tiling.split_k / tiling.depth)
+def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> Any:
+    """A GEMM's cost on a GPU, fitted to a sweep on an H100. It only ranks tilings, and autotuning corrects that.
+
+    The problem's sizes may be arrays.
+    """
+    tiles = -(-problem.rows // tiling.rows) * -(-problem.columns // tiling.columns)
+    groups_per_core = -(-problem.batch * tiles * tiling.split_k // cores)
+    turns = -(-problem.depth // (tiling.split_k * tiling.depth))
     area = tiling.rows * tiling.columns
     shared_reads = area * tiling.depth * (1 / tiling.thread_rows + 1 / tiling.thread_columns)
     busy = groups_per_core * (7.7e-6 * shared_reads + 6.4e-5 * (tiling.rows + tiling.columns) * tiling.depth)
     registers = tiling.threads * (tiling.thread_rows * tiling.thread_columns + 130)
     side_by_side = max(1, min(32e3 / tiling.shared_bytes, 65536 / registers))
-    waiting = max(1, groups_per_core / side_by_side) * (0.27 + 1.3e-3 * area * tiling.depth / tiling.threads)
+    waves = (groups_per_core + side_by_side + abs(groups_per_core - side_by_side)) / 2 / side_by_side  # at least 1
+    waiting = waves * (0.27 + 1.3e-3 * area * tiling.depth / tiling.threads)
     storing = groups_per_core * 1e-4 * area * (1 + 0.9 * (tiling.slices - 1))
     partial_sums = tiling.split_k * problem.batch * problem.rows * problem.columns
     adding = 6 + 3e-4 * partial_sums / cores if tiling.split_k > 1 else 0
-    return turns * math.hypot(busy, waiting) + storing + adding
+    return turns * (busy**2 + waiting**2) ** 0.5 + storing + adding
 
 
 def _operations(problem: Problem, tiling: Tiling) -> float:
@@ -146,17 +164,46 @@ def choose_tiling(problem: Problem, target: Target) -> Tiling:
     return next((tiling for tiling in candidates if dataclasses.astuple(tiling) == tuned), candidates[0])
 
 
+@functools.lru_cache(256)
+def choose_few_tilings(problems: tuple[Problem, ...], limits: Limits) -> list[Tiling]:
+    """A tiling for each of a series of problems. Each different one is a shader, so as few are taken as come close."""
+    if limits.is_a_cpu:
+        return [_ranked(problems[len(problems) // 2], limits)[0]] * len(problems)
+    candidates = _candidates(min(problem.depth for problem in problems), limits)
+    sizes = Problem(*np.array(problems, np.float64).T)
+    costs = np.array([_predicted_microseconds(sizes, tiling, limits.cores) for tiling in candidates])
+    costs += _LAUNCH_MICROSECONDS
+    losses = costs / costs.min(axis=0)
+    taken, so_far = list[int](), np.full(len(problems), np.inf)
+    while so_far.max() > _TOLERATED_LOSS and len(taken) < _MOST_TILINGS:
+        with_each = np.minimum(losses, so_far)
+        taken.append(int(np.argmin((np.maximum(with_each, 1.02) ** 4).sum(axis=1))))
+        so_far = with_each[taken[-1]]
+    return [candidates[taken[n]] for n in losses[taken].argmin(axis=0)]
+
+
+def tuned_tilings(target: Target) -> Iterator[tuple[Problem, Tiling]]:
+    """The problems that autotuning has measured, each with its tiling."""
+    for key in target.tuning.choices:
+        problem = Problem(*map(int, key.split()))
+        yield problem, choose_tiling(problem, target)
+
+
 @functools.lru_cache(1024)
 def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
     """The tilings that fit, the most promising first."""
     if limits.is_a_cpu:
         return sorted(SHALLOW_SHAPES, key=lambda tiling: _operations(problem, tiling))
+    return sorted(_candidates(problem.depth, limits), key=lambda x: _predicted_microseconds(problem, x, limits.cores))
+
+
+@functools.lru_cache(256)
+def _candidates(depth: int, limits: Limits) -> list[Tiling]:
     is_tight = any(shape.registers() > limits.registers for shape in SHAPES)
-    found = [
+    return [
         dataclasses.replace(shape, split_k=split_k)
         for shape in SHAPES + LEAN_SHAPES * is_tight
         if shape.fits(limits)
         for split_k in _SPLIT_K
-        if split_k == 1 or problem.depth >= 2 * split_k * shape.depth
+        if split_k == 1 or depth >= 2 * split_k * shape.depth
     ]
-    return sorted(found, key=lambda tiling: _predicted_microseconds(problem, tiling, limits.cores))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from glinfer import ir
-from glinfer.ir import Expr
+from glinfer.ir import Expr, Size
 from glinfer_wgpu_gl._compile.shader import Shader
 from glinfer_wgpu_gl._target import Limits
 
@@ -13,6 +13,11 @@ _RADIX = 8
 def power_of_two(n: int) -> int:
     """The least power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def power_of_two_up_to(size: Size, most: int) -> Size:
+    """The least power of two that is at least a size, which may be symbolic, or else `most`, which is one too."""
+    return ir.opaque(1 + sum(ir.at_most((1 << n) + 1, size) * (1 << n) for n in range(most.bit_length() - 1)))
 
 
 def largest_workgroup(limits: Limits) -> int:
@@ -31,8 +36,8 @@ def combine_across(
     names: Sequence[str],
     kind: str,
     combine: Callable[[str, str], str],
-    team: int,
-    stride: int,
+    team: Size,
+    stride: Size,
     threads: int,
 ) -> None:
     """Print an all-reduce of some variables through shared memory, so that each thread of a team has the result.
@@ -41,6 +46,18 @@ def combine_across(
     """
     array = f"exchange_{kind}"
     shader.shared(array, kind, threads * len(names))
+    if not (isinstance(team, int) and isinstance(stride, int)):
+        with shader.block(f"for (int span = 1; span < {shader.size(team)}; span *= {_RADIX})"):
+            shader.line("\n".join(f"{array}[{n * threads} + thread] = {name};" for n, name in enumerate(names)))
+            shader.line("barrier();")
+            shader.line(f"int radix = min({shader.size(team)} / span, {_RADIX});")
+            shader.line(f"int apart = {shader.size(stride)} * span;\nint leader = thread & ~(apart * (radix - 1));")
+            shader.line("\n".join(f"{name} = {array}[{n * threads} + leader];" for n, name in enumerate(names)))
+            with shader.block("for (int other = 1; other < radix; other++)"):
+                for n, name in enumerate(names):
+                    shader.line(f"{name} = {combine(name, f'{array}[{n * threads} + other * apart + leader]')};")
+            shader.line("barrier();")
+        return
     while team > 1:
         radix = min(team, _RADIX)
         with shader.block(""):

@@ -17,7 +17,7 @@ from glinfer_wgpu_gl._program import ShaderCode
 from glinfer_wgpu_gl._runtime.driver import Copy, Dispatch, Driver, Job, Range, Resource, Transfer
 from glinfer_wgpu_gl._runtime.gl import api
 from glinfer_wgpu_gl._runtime.gl.limits import limits_of
-from glinfer_wgpu_gl._runtime.gl.programs import build_programs
+from glinfer_wgpu_gl._runtime.gl.programs import ProgramBuilder
 from glinfer_wgpu_gl._runtime.staging import fault_in, offsets_of, stage, transfer_bytes, unstage
 
 #: The device starts on the first dispatches while the rest are still being issued.
@@ -39,11 +39,13 @@ class GlDriver(Driver):
         self._has_timers = not is_es or context.provides(timers, GL_EXT_disjoint_timer_query="EXT")
         self._staging: dict[int, tuple[Resource, Array]] = {}
         # A software renderer compiles at the first dispatch, and keeps that on disk itself.
-        self._cache = None if self.info.kind == "software" else DiskCache(self.info, "programs")
-        if worker is not None and context.provides(
+        cache = None if self.info.kind == "software" else DiskCache(self.info, "programs")
+        in_background = worker is not None and context.provides(
             ["MaxShaderCompilerThreads"], GL_ARB_parallel_shader_compile="ARB", GL_KHR_parallel_shader_compile="KHR"
-        ):
+        )
+        if in_background:
             self.gl.MaxShaderCompilerThreads(16)
+        self._builder = ProgramBuilder(self.gl, self.call, cache, in_background)
         if worker is not None:  # in the caller's context, a pending error would be the caller's
             self.check("opening")
 
@@ -66,17 +68,12 @@ class GlDriver(Driver):
         self._staging.clear()
 
     def compile(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
-        programs = [Resource(self, "program", self.gl.CreateProgram(), self.gl.DeleteProgram) for _ in shaders]
+        gl = self.gl
+        programs = self.call(lambda: [Resource(self, "program", gl.CreateProgram(), gl.DeleteProgram) for _ in shaders])
         try:
-            build_programs(
-                self.gl,
-                [program.handle for program in programs],
-                [shader.source for shader in shaders],
-                self._cache,
-                meanwhile,
-            )
+            self._builder.build([x.handle for x in programs], [shader.source for shader in shaders], meanwhile)
         finally:
-            self.check("compiling")
+            self.call(lambda: self.check("compiling"))
         return programs
 
     def allocate(self, nbytes: int, flags: int = api.DYNAMIC_STORAGE, address: int | None = None) -> Resource:

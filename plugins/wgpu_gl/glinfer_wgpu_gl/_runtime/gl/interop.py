@@ -17,7 +17,7 @@ from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._runtime.driver import CALLERS_INDEX, Copy, Resource, check_shareable, shape_of_buffer
 from glinfer_wgpu_gl._runtime.gl import api
 from glinfer_wgpu_gl._runtime.gl.driver import GlDriver
-from glinfer_wgpu_gl._runtime.gl.programs import build_programs
+from glinfer_wgpu_gl._runtime.gl.programs import ProgramBuilder
 
 _Result = TypeVar("_Result")
 _CURRENT_PROGRAM, _TEXTURE_BINDING_2D = 0x8B8D, 0x8069
@@ -191,7 +191,7 @@ class _BorrowedDriver(GlDriver):
         program = self._reorder.pop(source, None)
         if program is None:
             program = Resource(self, "program", gl.CreateProgram(), gl.DeleteProgram)
-            build_programs(gl, [program.handle], [source], None, lambda: None)
+            ProgramBuilder(gl, lambda here: here(), None, False).build([program.handle], [source], lambda: None)
         self._reorder = {**dict(list(self._reorder.items())[-7:]), source: program}
         gl.UseProgram(program.handle)
         gl.BindBufferBase(api.STORAGE_BUFFER, 0, pixels.handle)

@@ -1,6 +1,5 @@
 """Buffers, dispatches and transfers in Vulkan: a warm run is one submission of commands that were recorded before."""
 
-import concurrent.futures
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,14 +53,6 @@ class VulkanDriver(Driver):
         compiling = self._pipelines.start(shaders)
         meanwhile()
         return [job.result() for job in compiling]
-
-    def precompile(self, shaders: Sequence[ShaderCode]) -> None:
-        missing = [shader for shader in dict.fromkeys(shaders) if shader not in self._programs]
-        compiling = self._pipelines.start(missing)
-        concurrent.futures.wait(compiling)
-        # A failure is left for `programs` to meet again, whose caller knows the node to name.
-        made = {shader: job.result() for shader, job in zip(missing, compiling, strict=True) if not job.exception()}
-        self.post(lambda: self._keep(made))
 
     def allocate(self, nbytes: int) -> Resource:
         return self._allocate(nbytes, self._home)
