@@ -27,6 +27,7 @@ from glinfer.dtypes import is_float
 from glinfer.ir import Constant, Depends, Sym, Tensor
 from glinfer.ir.graph import constant
 from glinfer.ir.known import NeedsRunError, known_values
+from glinfer.ir.node import forget_remembered
 from glinfer.ir.recipes import Converted
 from glinfer.program import Argument, Computed, FromSizes, Plan, RangeCheck, Source
 from glinfer.tensor import views
@@ -117,6 +118,8 @@ class Planner(ABC):
             else:
                 executable = self.device.load(schedule)
             plan = replace(stage.plan, guards=guards.conditions, program=program)
+        if guards.symbols:
+            forget_remembered()
         is_narrow = bool(guards.symbols) and not schedule.for_all_sizes
         return LoadedStage(replace(stage, plan=plan, is_narrow=is_narrow), self.device, schedule, executable)
 

@@ -132,7 +132,8 @@ class Stages:
             formula = None if within else self._stages[start][0].stage.size_of(name, axis)
             return FIXED if isinstance(formula, int) else formula and (start, formula)
         if isinstance(axis, int) and not within and axis < len(dims := self._dims.get(name, ())):
-            return dims[axis].dim_param or (FIXED if dims[axis].dim_value > 0 else self._undeclared(axis))
+            is_fixed = dims[axis].HasField("dim_value") and dims[axis].dim_value >= 0
+            return dims[axis].dim_param or (FIXED if is_fixed else self._undeclared(axis))
         return self._undeclared(axis)
 
     def _undeclared(self, axis: object) -> Hashable:

@@ -14,7 +14,7 @@ from glinfer import tensor as T
 from glinfer._ops.interpolation import split_coordinate
 from glinfer.dtypes import DType
 from glinfer.errors import ModelError, UnsupportedError
-from glinfer.ir import as_expr, as_index, current
+from glinfer.ir import as_expr, as_index, current, opaque
 from glinfer.ir.sizes import EXACT_EVERYWHERE, at_most, exact_indices, exact_quotient, is_empty, known_factor, maximum
 from glinfer.tensor import Expr, Size
 
@@ -93,10 +93,11 @@ class Axis:
         if divisor >= EXACT_EVERYWHERE:
             raise UnsupportedError(f"source positions along an axis of {current(self.new_length)} need over 32 bits")
         # Each digit of i brings its own quotient and remainder, so the large product is never formed.
-        whole, rest, place = as_index(start // divisor), as_index(start % divisor), 1
+        whole, rest, place = as_index(start // divisor), as_index(opaque(start % divisor)), 1
         while place < self.new_length:
             digit, worth = i // place % _RADIX, place * step
-            whole, rest, place = whole + digit * (worth // divisor), rest + digit * (worth % divisor), place * _RADIX
+            whole, rest = whole + digit * opaque(worth // divisor), rest + digit * opaque(worth % divisor)
+            place *= _RADIX
         return whole + rest // divisor, rest % divisor
 
     def locate(self, i: Expr, dtype: DType) -> tuple[Expr, Expr]:

@@ -202,6 +202,13 @@ def intern(
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_clearers: list[Callable[[], None]] = []
+
+
+def forget_remembered() -> None:
+    """Empty the caches of `remembered`. An index whose range is symbolic is cached, and holds its plan's guards."""
+    for clear in _clearers:
+        clear()
 
 
 def remembered(function: _Function) -> _Function:
@@ -210,6 +217,7 @@ def remembered(function: _Function) -> _Function:
     Calls with loads or symbols are left out: they would keep weights and plans alive.
     """
     cached = functools.lru_cache(8192)(function)
+    _clearers.append(cached.cache_clear)
 
     def is_plain(values: tuple[Any, ...]) -> bool:
         for value in values:

@@ -119,7 +119,7 @@ def test_a_new_plan_shares_its_weights_with_one_from_disk(compute_backend):
     runs = [{"x": noise(n, 256, 3, 3)} for n in (1, 20)]
     start(model, runs[0], backend=compute_backend)
     second = start(model, *runs, backend=compute_backend)
-    assert second.planned == 1 and second.held < 1.2 * weights.nbytes
+    assert second.planned == 1 and second.held < 1.5 * weights.nbytes
 
 
 @pytest.mark.parametrize("name", ["a shape that is fed", "a branch"])

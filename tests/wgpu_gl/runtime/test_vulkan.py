@@ -125,7 +125,7 @@ def test_other_sessions_run_while_a_shader_compiles(monkeypatch):
         driver = session._context.device.driver
         monkeypatch.setattr(pipelines, "to_spirv", lambda text: (started.set(), release.wait(60), real(text))[2])
         shader = ShaderCode("#version 450\nlayout(local_size_x = 3) in;\nvoid main() {}", (True,))
-        compiling = threading.Thread(target=driver.precompile, args=[[shader]])
+        compiling = threading.Thread(target=driver.programs, args=[[shader], lambda: None])
         compiling.start()
         assert started.wait(60) and session.run(None, X)[0].tolist() == [-1, -2] and compiling.is_alive()
         release.set()
