@@ -71,6 +71,7 @@ def inspect(arguments: Namespace) -> None:
     places = collections.Counter(x.where for x in report.nodes)
     _say_setting(report.device, report.inputs)
     say(f"nodes: {places['device']} on the device, {places['host']} on the host, {places['folded']} folded")
+    say(f"matrix units: {report.matrix_units}")
     say(f"launches: {len(report.launches)}, plans: {report.plans}")
     say(f"device memory: {megabytes(report.held_bytes)} held, {megabytes(report.peak_bytes)} at the peak")
 

@@ -94,10 +94,11 @@ class Planner(ABC):
         sources = _Sources(observer.positions)
         results = {name: sources.result(value) for name, value in made.items()}
         checks = [RangeCheck(x.label, sources.source(x.values), *ir.formulas([x.low, x.high])) for x in ranges]
+        positions = {tensor.source: position for tensor, position in observer.positions.items()}
         schedule = (
             make_schedule(list(sources.computed), guards, self.registry, self.device) if sources.computed else None
         )
-        arguments = tuple(observer.positions[x] for x in schedule.inputs) if schedule else ()
+        arguments = tuple(positions[x.source] for x in schedule.inputs) if schedule else ()
         plan = Plan(tuple(observer.patterns), guards.conditions, None, arguments, tuple(sources.results), tuple(checks))
         following = (name for node in graph.nodes[end : end + 1] for name in node.reads)
         read_next = tuple(name for name in following if _is_small(made.get(name)))

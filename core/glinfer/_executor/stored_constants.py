@@ -16,13 +16,13 @@ from glinfer._plan.folding import Folded
 from glinfer.dtypes import Array, DType
 from glinfer.ir import Constant, Expr, Map, Reduce, Size, Tensor, linear, post_order
 from glinfer.ir.node import intern
-from glinfer.ir.recipes import BitFields, Converted, Recipe
+from glinfer.ir.recipes import BitFields, Converted, Joined, Recipe
 from glinfer.program import Blob, plain_data
 
 #: A constant with no recipe, such as the result of a node that was folded on the host, is written out whole.
 _MAX_DATA_BYTES = 1 << 24
 _PRIMITIVES = Map, Reduce, T.MatMul, T.Conv, T.Softmax, T.Norm, T.Attention, T.Scan, T.Sort, T.Scatter
-_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Folded, Converted, BitFields, *_PRIMITIVES)}
+_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Folded, Converted, BitFields, Joined, *_PRIMITIVES)}
 
 
 @plain_data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,11 +12,12 @@ from glinfer import tensor as T
 from glinfer._passes.graphs import aliases, is_view, opened, readers_of, tabulate, varies_with
 from glinfer.ir import Constant, Expr, Map, Tensor
 from glinfer.ir.expr import ROUNDINGS
+from glinfer.ir.recipes import BitFields, Joined
 from glinfer.tensor import MatMul
 
 _log = logging.getLogger("glinfer")
 #: A larger matrix fills a device by itself, and might not fit in one binding once merged.
-_MAX_WEIGHTS = 1 << 24
+_MAX_WEIGHT_BYTES = 1 << 26
 _MAX_DEPTH = 10
 _JOINABLE = ("cast", "add", "sub", "mul", "div", *ROUNDINGS.values())
 _ROW, _COLUMN = "i0", "i1"  # as `ir.variables` names the axes of a matrix
@@ -101,7 +103,7 @@ def _extended(sibling: _Sibling, result: Tensor, op: str, operand: Expr) -> _Sib
 def _merge(siblings: Sequence[_Sibling]) -> str | None:
     """Merge the products, or say why not."""
     matrices, dtype = [sibling.product.b for sibling in siblings], siblings[0].scale.dtype
-    if sum(matrix.size for matrix in matrices) > _MAX_WEIGHTS:
+    if sum(map(_stored_bytes, matrices)) > _MAX_WEIGHT_BYTES:
         return "the weights are too large"
     if any(sibling.scale.dtype != dtype for sibling in siblings):
         return "the results differ in type"
@@ -118,6 +120,7 @@ def _merge(siblings: Sequence[_Sibling]) -> str | None:
     types = {sibling.result.dtype for sibling in siblings}
     common = types.pop() if len(types) == 1 else dtype
     merged = tabulate(ir.cast(product[axes], dtype) * scale + bias, axes, product.shape, common)
+    merged._is_declared = all(sibling.result._is_declared for sibling in siblings)
     start: ir.Size = 0
     for sibling, width in zip(siblings, widths, strict=True):
         sibling.result.become(T.reshape(T.narrow(merged, 1, start, width), sibling.result.shape))
@@ -176,4 +179,25 @@ def _joined_load(
             return None
         if load is not ir.load(load.value, T.replaced(first.args, axis, own)):
             return None
-    return T.concat([load.value for load in loads], axis)[T.replaced(first.args, axis, column)]
+    return _concatenated([load.value for load in loads], axis)[T.replaced(first.args, axis, column)]
+
+
+def _concatenated(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Packed integers are joined as they are, since unpacking them would take most of the time to load."""
+    fields = [x.source.read for x in parts if isinstance(x.source, Constant) and isinstance(x.source.read, BitFields)]
+    joined = T.concat(parts, axis)
+    if axis or len(fields) < len(parts):
+        return joined
+    packed = Joined(tuple(x.packed for x in fields)).constant()
+    return T.constant(BitFields(packed, fields[0].bits, tuple(map(int, joined.shape))).constant())
+
+
+def _stored_bytes(matrix: Tensor) -> int:
+    constants = (x.source for x in ir.topological([matrix]) if isinstance(x.source, Constant))
+    return (
+        sum(
+            math.prod(x.shape) * (x.read.bits if isinstance(x.read, BitFields) else 8 * x.dtype.itemsize)
+            for x in constants
+        )
+        // 8
+    )

@@ -143,12 +143,19 @@ def _is_worth_inlining(tensor: Tensor, cost: int, readers: list[_Access], uses: 
         return True
     if tensor.depends != Depends.DATA and (cost <= _CHEAP or tensor.depends == Depends.NOTHING):
         return True
+    if cost <= _CHEAP and _is_a_generated_mask(tensor):
+        return True
     if len(readers) != 1 or not readers[0].count:
         return False
     if readers[0].count <= hint(tensor.size):
         return True
     # Repeating a little arithmetic under a broadcast is cheaper than another launch, but an epilogue needs none.
     return cost <= 2 and len(tensor.source.operands) == 1 and _is_small(tensor) and not _follows_a_kernel(tensor, uses)
+
+
+def _is_a_generated_mask(tensor: Tensor) -> bool:
+    """Whether it compares positions with a few numbers, as a causal mask does. A kernel can then skip what it hides."""
+    return tensor.dtype.kind == "b" and all(64 * hint(x.size) <= hint(tensor.size) for x in tensor.source.operands)
 
 
 def _follows_a_kernel(tensor: Tensor, uses: Counter[Tensor]) -> bool:

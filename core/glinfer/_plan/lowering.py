@@ -186,6 +186,8 @@ class Lowering:
                     outputs = {name: _typed(value, node.memo[key].get(name)) for name, value in named if name}
                     made = tensors_in(list(outputs.values()))
                     _check_sizes(made, inputs)
+                    for tensor in made:
+                        tensor._is_declared = True
                     self._admit(node, made + [check.values for check in self._checks.asked[first:]])
             except NeedsHostError:
                 if not self._can_fold(node, inputs):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from glinfer import tensor as T
 from glinfer._plan.fusion import fuse
+from glinfer._plan.growth import GrowingOutputs
 from glinfer._plan.in_place import join_in_place
 from glinfer._plan.prologues import absorb_maps
 from glinfer._plan.rounding import round_marked
@@ -18,15 +19,16 @@ from glinfer.ir import Guards, Tensor
 
 def make_schedule(outputs: Sequence[Tensor], guards: Guards, registry: Registry, device: Device) -> Schedule:
     guards._narrows = False
+    growing = GrowingOutputs(outputs, device)
     # Each output is a copy that lies row-major. Where its tensor already does, the copy costs no step.
-    copies = [T.stored(x) for x in outputs]
-    for copy, original in zip(copies, outputs, strict=True):
+    copies = [T.stored(x) for x in growing.computed]
+    for copy, original in zip(copies, growing.computed, strict=True):
         copy.origin = original.origin
     for graph_pass in registry.passes:
         graph_pass.run(copies)
     round_marked(copies)
     kernels = registry.kernels(device)
-    schedule = join_in_place(_steps_of(copies, guards, kernels, device, folds=True), device)
+    schedule = growing.described(join_in_place(_steps_of(copies, guards, kernels, device, folds=True), device))
     return dataclasses.replace(schedule, rewritten=functools.partial(_rewritten, guards, kernels, device))
 
 

@@ -15,6 +15,9 @@ from glinfer.ir import Expr, Guards, Input, Map, Primitive, Reduce, Tensor
 class Written(Primitive):
     """The source of a tensor that a step leaves in memory."""
 
+    #: Whether its elements are those of a float16 tensor of the model, and not a part of some node's arithmetic.
+    is_float16: bool = False
+
 
 def build_schedule(
     kernels: Mapping[Tensor, Kernel], fusion: Fusion, outputs: Sequence[Tensor], guards: Guards
@@ -130,9 +133,18 @@ _MAX_LABELS = 64
 
 
 def _memory(shape: Sequence[ir.Size], like: Tensor) -> Tensor:
-    memory = Tensor(shape, dtypes.compute_type(like.dtype), Written())
+    memory = Tensor(
+        shape, dtypes.compute_type(like.dtype), Written(like.dtype == dtypes.FLOAT16 and _is_declared(like))
+    )
     memory.depends, memory.bounds, memory.origin = ir.Depends.DATA, like.bounds, like.origin
     return memory
+
+
+def _is_declared(tensor: Tensor) -> bool:
+    """Whether a tensor is a node's result, or a view of one."""
+    while not tensor._is_declared and isinstance(tensor.source, Map) and tensor.source.body.op == "load":
+        tensor = tensor.source.body.value
+    return tensor._is_declared
 
 
 def _dense_order(offset: Expr, axes: Sequence[Expr], shape: ir.Shape) -> list[int] | None:

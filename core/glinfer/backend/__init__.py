@@ -2,13 +2,30 @@
 
 from glinfer.backend.cache import DiskCache, cache_folder
 from glinfer.backend.device import Backend, Device, DeviceInfo, DeviceTensor, Executable, choose_device
-from glinfer.backend.precision import half_precision_tensors
+from glinfer.backend.precision import full_precision_layers, half_precision_tensors
 from glinfer.backend.programs import ProgramDevice, ProgramExecutable
-from glinfer.backend.schedule import BufferAlias, Kernel, Output, Schedule, Step
+from glinfer.backend.schedule import Append, BufferAlias, Growth, Kernel, Output, Schedule, Step
 from glinfer.backend.worker import Worker
 
 __all__ = [
-    "Backend", "BufferAlias", "Device", "DeviceInfo", "DeviceTensor", "DiskCache", "Executable", "Kernel", "Output",
-    "ProgramDevice", "ProgramExecutable", "Schedule", "Step", "Worker", "cache_folder", "choose_device",
+    "Append",
+    "Backend",
+    "BufferAlias",
+    "Device",
+    "DeviceInfo",
+    "DeviceTensor",
+    "DiskCache",
+    "Executable",
+    "Growth",
+    "Kernel",
+    "Output",
+    "ProgramDevice",
+    "ProgramExecutable",
+    "Schedule",
+    "Step",
+    "Worker",
+    "cache_folder",
+    "choose_device",
+    "full_precision_layers",
     "half_precision_tensors",
 ]  # fmt: skip

@@ -101,6 +101,8 @@ class Device(ABC):
     max_step_inputs: int
     #: The families of targets that it belongs to, such as "compute". A kernel may name one in the place of a backend.
     families: tuple[str, ...] = ()
+    #: Whether it has a kernel for `Append`, and honours an output's `growth`.
+    grows_caches = False
 
     def inputs_taken(self, tensor: Tensor) -> int:
         """How many of a step's inputs a tensor in memory takes up: more than one if it is split."""

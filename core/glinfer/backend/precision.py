@@ -17,13 +17,23 @@ _LAYER_TERMS = 8
 _SENSITIVE = frozenset({"sin", "cos", "tan", "floor", "ceil", "trunc", "round", "rem", "mod", "bitcast"})
 
 
-def half_precision_tensors(schedule: Schedule) -> set[Tensor]:
+def half_precision_tensors(schedule: Schedule, *, declared_only: bool = False) -> set[Tensor]:
     """The constants and step outputs of a schedule that may lose precision. All others must be stored wide.
 
     They are the activations, which lie between two layers (long sums of products), and the weights and lookup tables
     that feed a layer. Left out is whatever reaches a periodic or stepwise function, an index or another integer
-    without passing through a layer.
+    without passing through a layer. With `declared_only`, they are only those that the model says are float16.
     """
+    halves, _ = _analyse(schedule)
+    return {x for x in halves if not declared_only or getattr(x.source, "is_float16", False)}
+
+
+def full_precision_layers(schedule: Schedule) -> set[Step]:
+    """The steps whose operands may be coordinates, and so must not be narrowed to halves."""
+    return _analyse(schedule)[1]
+
+
+def _analyse(schedule: Schedule) -> tuple[set[Tensor], set[Step]]:
     home = schedule.home_of
     layers = set(filter(_is_layer, schedule.steps))
     activations: set[Tensor] = set()
@@ -34,6 +44,7 @@ def half_precision_tensors(schedule: Schedule) -> set[Tensor]:
         weights.update(_read_by(_factors(step) if step in layers else filter(_is_lookup, ir.walk(*_bodies(step)))))
     feeding: set[Tensor] = set()
     sensitive: set[Tensor] = set()
+    exact = set(schedule.steps) - layers
     for step in reversed(schedule.steps):
         if home(step.output) in feeding:
             feeding.update(map(home, step.inputs))
@@ -42,11 +53,14 @@ def half_precision_tensors(schedule: Schedule) -> set[Tensor]:
         is_sensitive = home(step.output) in sensitive or not dtypes.is_float(step.output.dtype)
         # What a first layer reads may be coordinates, as in Fourier features.
         averages = step in layers and not activations.isdisjoint(map(home, _read_by(_factors(step))))
-        sensitive.update(map(home, _sensitive_inputs(step, is_sensitive, averages)))
+        needed = set(_sensitive_inputs(step, is_sensitive, averages))
+        sensitive.update(map(home, needed))
+        if step in layers and needed.issuperset(_read_by(_factors(step))):
+            exact.add(step)
     outputs = {output.tensor for output in schedule.outputs}
     halves = ((activations | weights.intersection(schedule.constants)) & feeding) - sensitive - outputs
     stored = [*schedule.constants, *(x for step in schedule.steps for x in (step.output, home(step.output)))]
-    return {x for x in stored if home(x) in halves and dtypes.is_float(x.dtype)}
+    return {x for x in stored if home(x) in halves and dtypes.is_float(x.dtype)}, exact
 
 
 def _is_layer(step: Step) -> bool:

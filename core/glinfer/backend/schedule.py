@@ -68,6 +68,25 @@ class Step:
         return tuple({load.value: None for x in parts if isinstance(x, Map | Reduce) for load in loads(x.body)})
 
 
+@dataclass(frozen=True, eq=False)
+class Append(Primitive):
+    """`head` and then `tail`, along the first axis. Only a device that `grows_caches` is given it."""
+
+    reads_once = True
+    head: Tensor
+    tail: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Growth:
+    """An output is an `Append` to the input `past`, so the two may share memory. Both lie with `axis` outermost."""
+
+    past: Tensor
+    axis: int
+    #: Booleans in memory. Unless all of them hold, the output's head differs from `past`.
+    is_intact: Tensor | None
+
+
 @dataclass(frozen=True)
 class Output:
     """A result: the elements of `tensor`, in another shape of the same size."""
@@ -75,6 +94,7 @@ class Output:
     tensor: Tensor
     shape: Shape
     dtype: DType
+    growth: Growth | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +127,15 @@ class Schedule:
         """The tensor in whose memory a tensor lies: itself, unless it is an alias."""
         return self.aliases[tensor].whole if tensor in self.aliases else tensor
 
+    @property
+    def results(self) -> list[Tensor]:
+        """The tensors that are read after the last step."""
+        flags = (y.growth.is_intact for y in self.outputs if y.growth)
+        return [*(y.tensor for y in self.outputs), *(flag for flag in flags if flag is not None)]
+
     @functools.cached_property
     def constants(self) -> tuple[Tensor, ...]:
-        read = [*(x for step in self.steps for x in step.inputs), *(output.tensor for output in self.outputs)]
+        read = [*(x for step in self.steps for x in step.inputs), *self.results]
         return tuple({x: None for x in read if isinstance(x.source, Constant)})
 
     def lifetimes(self) -> dict[Tensor, tuple[int, int]]:
@@ -119,7 +145,7 @@ class Schedule:
             spans.setdefault(self.home_of(step.output), (position, position))
             used = map(self.home_of, (*step.inputs, step.output))
             spans.update({x: (spans[x][0], position) for x in used if x in spans})
-        spans.update({o.tensor: (spans[o.tensor][0], len(self.steps)) for o in self.outputs if o.tensor in spans})
+        spans.update({x: (spans[x][0], len(self.steps)) for x in self.results if x in spans})
         return spans
 
     def share_memory(

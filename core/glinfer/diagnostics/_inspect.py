@@ -51,6 +51,8 @@ class Inspection:
     plans: int
     held_bytes: int
     peak_bytes: int
+    #: Which of the device's matrix units are in use, or why not.
+    matrix_units: str = "none"
 
 
 def inspect(model: ModelSource, inputs: Inputs = None, *, shapes: Shapes = None, **options: Any) -> Inspection:
@@ -68,7 +70,8 @@ def inspect(model: ModelSource, inputs: Inputs = None, *, shapes: Shapes = None,
         launches = tuple(itertools.chain.from_iterable(plans.values()))
         nodes = tuple(_placements(session._graph, launches, session.host_nodes))
         device = session._context.device
-        return Inspection(device.info, trial.shapes, nodes, launches, len(plans), *device.call(device.memory))
+        units = device.call(device.describe).get("matrix_units", "none")
+        return Inspection(device.info, trial.shapes, nodes, launches, len(plans), *device.call(device.memory), units)
 
 
 def _launches(stage: LoadedStage, symbols: tuple[int, ...]) -> Iterator[Launch]:

@@ -132,8 +132,8 @@ class Tensor(Arithmetic):
     """A value in a plan. Operators broadcast as in NumPy, and `x[i, j]` is one element, an `Expr`."""
 
     __slots__ = (
-        "_must_round", "bounds", "depends", "dtype", "known", "literal_reads", "origin", "pinned", "shape", "size",
-        "source",
+        "_extends", "_is_declared", "_must_round", "bounds", "depends", "dtype", "known", "literal_reads", "origin",
+        "pinned", "shape", "size", "source",
     )  # fmt: skip
 
     def __init__(self, shape: Iterable[Size], dtype: DType, source: Primitive) -> None:
@@ -146,6 +146,8 @@ class Tensor(Arithmetic):
         self.known: Array | None = None  # its planning-time values, once they were asked for
         self.literal_reads = 0  # how many times an element's value was taken in the place of a load
         self._must_round = False  # whether it is a half float that may not stay as wide as it was computed
+        self._is_declared = False  # whether it is a node's result, and so may lose all that its type cannot hold
+        self._extends: Any = None  # the Extension that it equals, if it is a cache with new positions at its end
         self.bounds: tuple[Size, Size] | None = None
         if isinstance(source, Map):
             self.bounds = source.body.low, source.body.high

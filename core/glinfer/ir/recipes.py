@@ -1,5 +1,6 @@
 """Constants that are computed from others when they are read. The plan cache stores the recipe, and not the data."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -54,3 +55,17 @@ class BitFields(Recipe):
     def constant(self) -> Constant:
         dtype = UNSIGNED[self.bits]
         return Constant(f"{self.packed.key} as {dtype}{self.shape}", self.shape, dtype, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(Recipe):
+    """The elements of some constants of one type, one after another."""
+
+    parts: tuple[Constant, ...]
+
+    def __call__(self) -> Array:
+        return np.concatenate([part.read().reshape(-1) for part in self.parts])
+
+    def constant(self) -> Constant:
+        size = sum(math.prod(part.shape) for part in self.parts)
+        return Constant(" and ".join(part.key for part in self.parts), (size,), self.parts[0].dtype, self)

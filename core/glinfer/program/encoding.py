@@ -34,6 +34,12 @@ class Blob(Protocol):
     def read(self) -> Callable[[], Array]: ...
 
 
+def packed_fields(blob: Blob) -> Array | None:
+    """The bytes of a blob of 2-bit or 4-bit integers, lowest bits first, if they are at hand without unpacking it."""
+    packed = getattr(blob.read, "packed", None)
+    return None if packed is None else packed.read()
+
+
 @dataclass_transform(frozen_default=True)
 def plain_data(record: type[_Record]) -> type[_Record]:
     """Make a class a frozen dataclass that `to_json` writes and `from_json` reads.

@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from glinfer.dtypes import INT32, DType
 from glinfer.errors import InputError, ModelError
 from glinfer.ir import expr as ex
-from glinfer.ir.graph import Depends, Map, Tensor, broadcast_load, broadcast_shape, elementwise, map_
+from glinfer.ir.graph import Depends, Input, Map, Tensor, broadcast_load, broadcast_shape, elementwise, map_
 from glinfer.ir.index import flatten, unflatten, variables
 from glinfer.ir.known import known_array
 from glinfer.ir.node import Expr, walk
-from glinfer.ir.sizes import Size, current, exact_quotient, is_empty, lower_bound, product, same_shape
+from glinfer.ir.sizes import Size, Sym, current, exact_quotient, is_empty, lower_bound, product, same_shape
 
 #: The most tensors that one Map joins, which is within every device's count of inputs.
 _JOIN_WIDTH = 4
@@ -77,6 +77,28 @@ def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> T
     return map_(replaced(x.shape, axis, length), lambda *i: x[replaced(i, axis, i[axis] * step + start)], x.dtype)
 
 
+class Extension(NamedTuple):
+    """`head` and then `tail`, along an axis. The head is the cache `past`, if there is no `is_intact` or it all holds."""
+
+    past: Tensor
+    axis: int
+    head: Tensor
+    tail: Tensor
+    is_intact: Tensor | None = None
+
+
+def may_grow(past: Tensor, axis: int) -> bool:
+    """Whether a tensor is fed with a length that varies, as a decoder's cache is."""
+    return isinstance(past.source, Input) and isinstance(past.shape[axis], Sym)
+
+
+def extending(x: Tensor, extension: Extension) -> Tensor:
+    """x, noted to equal an Extension. If it is an output, a device may then write only the tail."""
+    if may_grow(extension.past, extension.axis):
+        x._extends = extension
+    return x
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
     axis = axis_of(axis, first.ndim)
@@ -85,6 +107,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     ):
         raise ModelError(f"cannot join {' and '.join(str(list(p.shape)) for p in parts)} along axis {axis}")
     parts = [part for part in parts if not is_empty(part.shape[axis])] or [first]
+    if len(parts) == 2 and 0 < axis == first.ndim - 2:
+        return extending(_join(parts, axis), Extension(parts[0], axis, parts[0], parts[1]))
     while len(parts) > 1:
         parts = [_join(parts[n : n + _JOIN_WIDTH], axis) for n in range(0, len(parts), _JOIN_WIDTH)]
     return parts[0]

@@ -22,7 +22,7 @@ def _opengl(name: str, options: tuple[str, ...], priority: int) -> Backend:
 
 
 BACKENDS = [
-    Backend("vulkan", vulkan.devices, _opener(vulkan.open_driver), ("limits",), priority=30),
+    Backend("vulkan", vulkan.devices, _opener(vulkan.open_driver), ("limits", "matrix_units"), priority=30),
     _opengl("gl", ("context", "limits"), priority=20),
     Backend("wgpu", wgpu.devices, _opener(wgpu.open_driver), ("wgpu_device", "limits"), priority=10),
     _opengl("gles", ("limits",), priority=5),

@@ -5,15 +5,18 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from glinfer.backend import DeviceTensor, Worker
+from glinfer.backend import DeviceTensor, Step, Worker
 from glinfer.dtypes import DType
+from glinfer.ir import Tensor
+from glinfer_wgpu_gl import _program
 from glinfer_wgpu_gl._compile.device import TargetDevice
 from glinfer_wgpu_gl._format import Format
+from glinfer_wgpu_gl._matrix_units import MatrixUnits, could_use_units
 from glinfer_wgpu_gl._program import Program
 from glinfer_wgpu_gl._runtime.autotuning import Autotuner
 from glinfer_wgpu_gl._runtime.driver import Driver, Job, Transfer
 from glinfer_wgpu_gl._runtime.executable import ComputeExecutable
-from glinfer_wgpu_gl._runtime.memory import BufferTensor, Memory
+from glinfer_wgpu_gl._runtime.memory import BufferTensor, Memory, lies_as
 from glinfer_wgpu_gl._target import Target
 
 _Result = TypeVar("_Result")
@@ -24,9 +27,21 @@ class ComputeDevice(TargetDevice):
         limits, halves = driver.limits.lowered(options.get("limits") or {}), options.get("precision") == "float16"
         self.driver, self.pool, self._autotuner = driver, Memory(driver, limits), Autotuner(driver.info)
         self.plans_off_thread = driver.has_a_thread
-        super().__init__(driver.info, Target(driver.dialect, limits, halves, self._autotuner.tuning(), driver.features))
+        self._units = MatrixUnits(driver.info, driver.features, options.get("matrix_units"))
+        tuning = self._autotuner.tuning()
+        super().__init__(driver.info, Target(driver.dialect, limits, halves, tuning, self._units.features(), True))
         if driver.dialect == "vulkan":
             self.families += ("gl",)  # `auto` used to take `gl`, and the same GLSL serves both
+
+    def target_for(self, subject: Tensor | Step) -> Target:
+        """The matrix units are tried when a product first could use them, so a float32 model never waits for that."""
+        if not self._units.is_settled and isinstance(subject, Tensor) and could_use_units(subject, self.target):
+            self._settle_units()
+        return self.target
+
+    def _settle_units(self) -> None:
+        self._units.settle()
+        self.target = dataclasses.replace(self.target, features=self._units.features())
 
     def load_program(self, program: Program) -> ComputeExecutable:
         trial = self.target.tuning.trial
@@ -39,21 +54,27 @@ class ComputeDevice(TargetDevice):
 
     def adopt(self, value: object, dtype: DType, shape: Sequence[int | None] | None) -> DeviceTensor | None:
         imported = self.driver.import_from(value, dtype, (None,) if shape is None else shape)
-        return None if imported is None else BufferTensor(self.driver, *imported, dtype)
+        return None if imported is None else BufferTensor(self.driver, *imported, dtype, Format.wide(dtype))
 
     def write(self, tensor: DeviceTensor, target: object) -> None:
-        if not isinstance(tensor, BufferTensor) or tensor.driver is not self.driver:
-            array, form = tensor.numpy(), Format.wide(tensor.dtype)
-            tensor = self.pool.tensor(array.shape, array.dtype, form.nbytes(max(array.size, 1)))
-            self.driver.submit(Job(uploads=[Transfer(tensor.buffer, array, form.dtype)]))
-        self.driver.export_to(target, tensor.buffer, tensor.dtype, tensor.shape)
+        form = Format.wide(tensor.dtype)
+        if not lies_as(wanted := tensor, _program.Transfer(0, tensor.dtype, (), form), self.driver):
+            array = tensor.numpy()
+            wanted = self.pool.tensor(array.shape, array.dtype, form)
+            self.driver.submit(Job(uploads=[Transfer(wanted.buffer, array, form.dtype)]))
+        self.driver.export_to(target, wanted.buffer, tensor.dtype, tensor.shape)
 
     def tune(self, rank: int) -> None:
         self.target = dataclasses.replace(self.target, tuning=self._autotuner.tuning(rank))
 
     def describe(self) -> dict[str, Any]:
         live = {f"live_{kind}s": count for kind, count in self.driver.live.items()}
-        return {**super().describe(), **live, "programs_compiled": self.driver.compiled}
+        return {
+            **super().describe(),
+            "matrix_units": self._units.describe(),
+            **live,
+            "programs_compiled": self.driver.compiled,
+        }
 
     def memory(self) -> tuple[int, int]:
         return self.pool.held, self.pool.peak

@@ -5,14 +5,16 @@ dispatch's first workgroup, so that a runtime can split a long dispatch. The dis
 Workgroups are numbered along x and then y, and a grid may have more of them than were asked for.
 """
 
-from glinfer.dtypes import DType
-from glinfer.program import Blob, Formula, plain_data
+from glinfer.dtypes import Array, DType
+from glinfer.program import Blob, Formula, packed_fields, plain_data
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._target import Dialect
 
 VERSION = 2
 #: How many uniforms come before a dispatch's own.
 COMMON_UNIFORMS = 2
+#: A runtime adds a last symbol: 0 in a run in which every `Growth` shares memory, and otherwise 1.
+COPIES = "symbol", -1
 
 
 @plain_data
@@ -29,6 +31,11 @@ class Weight:
 
     data: Blob
     format: Format
+
+    def packed(self) -> Array:
+        """The bytes of its buffer."""
+        fields = packed_fields(self.data) if self.format.dtype == self.data.dtype else None
+        return self.format.pack(self.data.read()) if fields is None else Format(fields.dtype).pack(fields)
 
 
 @plain_data
@@ -54,6 +61,18 @@ class Transfer:
     dtype: DType
     shape: tuple[Formula, ...]
     format: Format
+    #: The axis that lies outermost on the device. The others keep their order.
+    leading_axis: int = 0
+
+
+@plain_data
+class Growth:
+    """An output that is one of the inputs with more after it, by their positions. The two may share a buffer."""
+
+    past: int
+    present: int
+    #: A tensor of booleans and its size. If any is false after a run that shared, the run must be made again.
+    flags: tuple[int, Formula] | None
 
 
 @plain_data
@@ -81,6 +100,7 @@ class Program:
     dispatches: tuple[Dispatch, ...]
     inputs: tuple[Transfer, ...]
     outputs: tuple[Transfer, ...]
+    growths: tuple[Growth, ...]
     #: For each step, the nodes that it came from.
     origins: tuple[tuple[str, ...], ...]
     #: The nodes of the step that needs the most memory, which an error can name.

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from glinfer import dtypes
+from glinfer.dtypes import DType
 from glinfer.errors import InputError
 
 #: Mesa silently ends a shader's loops after 65,535 iterations in all, so no thread is given more than this.
@@ -101,6 +103,13 @@ class Target:
     stores_halves: bool = False
     tuning: Tuning = Tuning()
     features: Features = Features()
+    #: Whether the runtime holds float16 inputs and outputs as halves, and can grow a cache in place.
+    has_device_tensors: bool = False
+
+    def narrows(self, *operands: DType) -> bool:
+        """Whether operands of these types may be multiplied as halves, on matrix units."""
+        allowed = (dtypes.FLOAT16, dtypes.FLOAT32) if self.stores_halves else (dtypes.FLOAT16,)
+        return self.features.matrix("float16") is not None and all(dtype in allowed for dtype in operands)
 
     @property
     def piece_bytes(self) -> int:

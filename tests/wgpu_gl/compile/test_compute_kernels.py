@@ -36,7 +36,7 @@ def kernels_of(plan):
 def launches_of(plan):
     from glinfer_wgpu_gl._compile.launches import build_passes
 
-    return [one.launch for own in build_passes(plan.schedule, plan.device, typical_too=False) for one in own]
+    return [one.launch for own in build_passes(plan.schedule, plan.device) for one in own]
 
 
 def compare(backend, kernel, body, feeds, constants=None, limits=LARGE_GPU, inputs=None, opset=18):

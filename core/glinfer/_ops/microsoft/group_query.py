@@ -11,6 +11,7 @@ from glinfer.contracts import NodeInfo
 from glinfer.errors import InputError, ModelError, UnsupportedError
 from glinfer.ir import Input, as_index, same_size
 from glinfer.tensor import Expr, Size, Tensor
+from glinfer.tensor.views import Extension, extending, may_grow
 
 OPERATORS = Table("com.microsoft")
 
@@ -165,7 +166,15 @@ def _written(cache: Tensor | None, new: Tensor, past: Tensor, capacity: Size) ->
         fresh = T.load_or(new, (b, head, offset, feature), 0.0)
         return fresh if cache is None else T.where(offset < 0, cache[b, head, position, feature], fresh)
 
-    return T.map(T.replaced(new.shape, 2, capacity), element, new.dtype)
+    present = T.map(T.replaced(new.shape, 2, capacity), element, new.dtype)
+    if cache is None or not may_grow(cache, 2) or capacity != (cached := cache.shape[2]) + new.shape[2]:
+        return present
+
+    def last(b: Expr, head: Expr, position: Expr, feature: Expr) -> Expr:
+        return T.load_or(new, (b, head, position + cached - as_index(past[b]), feature), 0.0)
+
+    head, tail = T.map(cache.shape, element, new.dtype), T.map(new.shape, last, new.dtype)
+    return extending(present, Extension(cache, 2, head, tail, T.map(past.shape, lambda b: as_index(past[b]) == cached)))
 
 
 def _cleared(cache: Tensor, last: Tensor) -> Tensor:

@@ -3,26 +3,42 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from glinfer import ir
-from glinfer.backend import Device, Schedule, Step
+from glinfer import dtypes, ir
+from glinfer.backend import Device, Schedule, Step, full_precision_layers
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Size, Tensor
 from glinfer.program import Formula
 from glinfer_wgpu_gl._compile.dialects import PRINTERS
-from glinfer_wgpu_gl._compile.formats import choose_formats, with_narrowing_copies
-from glinfer_wgpu_gl._compile.kernels.tilings import Gemm
+from glinfer_wgpu_gl._compile.formats import allowed_halves, choose_formats, with_narrowing_copies
+from glinfer_wgpu_gl._compile.kernels.tilings import AnySizeGemm, Gemm, MatrixTiling, problem_key
 from glinfer_wgpu_gl._compile.launches import Pass, build_passes
 from glinfer_wgpu_gl._compile.linking import Linker, Module
 from glinfer_wgpu_gl._format import Format
-from glinfer_wgpu_gl._program import VERSION, Dispatch, Program, ShaderCode, Transfer, TunedChoice, Weight, name_of
+from glinfer_wgpu_gl._program import (
+    COPIES,
+    VERSION,
+    Dispatch,
+    Growth,
+    Program,
+    ShaderCode,
+    Transfer,
+    TunedChoice,
+    Weight,
+    name_of,
+)
 from glinfer_wgpu_gl._target import Target
 
 
 def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Program:
     """`device` is only passed on to the kernels, as other projects' kernels expect one."""
+    if target.stores_halves:
+        schedule = _with_exact_layers(schedule)
     steps = schedule.steps
-    passes = build_passes(schedule, device, typical_too=target.stores_halves)
-    formats = choose_formats(schedule, passes, target.stores_halves)
+    halves = allowed_halves(schedule, target)
+    passes = build_passes(schedule, device, halves)
+    formats = choose_formats(schedule, passes, halves, target)
+    if not schedule.for_all_sizes:
+        passes = [[one for one in own if ir.current(one.when)] for own in passes]
     passes = [with_narrowing_copies(own, step.output, formats) for step, own in zip(steps, passes, strict=True)]
     groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
     workspaces, sizes = _workspaces(steps, passes)
@@ -32,6 +48,7 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
     numbers = {tensor: number for number, tensor in enumerate(homes)}
     linker = Linker(schedule.aliases, formats, sizes, target)
     modules = [[linker.link(one.launch, one.output) for one in own] for own in passes]
+    growing = _growing(schedule, passes, formats)
     shaders: dict[ShaderCode, int] = {}
     dispatches = []
     for n, barrier in enumerate(_barriers(modules, slots)):
@@ -40,6 +57,7 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
             code = ShaderCode(PRINTERS[target.dialect](module), tuple(x.writable for x in module.bindings))
             bindings = tuple((numbers[binding.tensor], binding.piece) for binding in module.bindings)
             count, flops = (_if_needed(one, amount) for amount in (one.launch.groups, one.launch.flops))
+            count = ("*", COPIES, count) if one.is_head and one.output in growing else count
             shader = shaders.setdefault(code, len(shaders))
             dispatches.append(Dispatch(n, shader, bindings, ir.formulas(module.uniforms), count, flops, barrier))
     largest = max(steps, key=lambda step: sum(ir.current(x.size) for x in (step.output, *step.inputs)), default=None)
@@ -51,12 +69,61 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
         tuple(_scratch_bytes((sizes.get(x, x.size), formats[x]) for x in group) for group in [*groups, *workspaces]),
         tuple(homes.values()),
         tuple(dispatches),
-        tuple(Transfer(numbers[x], x.dtype, ir.formulas(x.shape), formats[x]) for x in schedule.inputs),
-        tuple(Transfer(numbers[y.tensor], y.dtype, ir.formulas(y.shape), formats[y.tensor]) for y in schedule.outputs),
+        *_transfers(schedule, numbers, formats),
+        tuple(_growths(schedule, growing, numbers)),
         tuple(step.origin for step in steps),
         name_of(largest.origin) if largest else "",
         tuple(_tuned_choices(steps)),
     )
+
+
+def _transfers(
+    schedule: Schedule, numbers: Mapping[Tensor, int], formats: Mapping[Tensor, Format]
+) -> tuple[tuple[Transfer, ...], tuple[Transfer, ...]]:
+    """Those of the inputs, and those of the outputs."""
+
+    def transfer(x: Tensor, dtype: dtypes.DType, shape: ir.Shape, axis: int) -> Transfer:
+        return Transfer(numbers[x], dtype, ir.formulas(shape), formats[x], axis)
+
+    axes = {y.growth.past: y.growth.axis for y in schedule.outputs if y.growth}
+    inputs = []
+    for x in schedule.inputs:
+        axis = axes.get(x, 0)
+        inputs.append(transfer(x, x.dtype, (*x.shape[1 : axis + 1], *x.shape[:1], *x.shape[axis + 1 :]), axis))
+    outputs = (transfer(y.tensor, y.dtype, y.shape, y.growth.axis if y.growth else 0) for y in schedule.outputs)
+    return tuple(inputs), tuple(outputs)
+
+
+def _growing(schedule: Schedule, passes: Sequence[Sequence[Pass]], formats: Mapping[Tensor, Format]) -> set[Tensor]:
+    """The outputs that can share their past's memory: one pass writes only the tail, and does not read the past."""
+    tails = {own[1].output: own[1].launch for own in passes if len(own) == 2 and own[0].is_head}
+    return {
+        y.tensor
+        for y in schedule.outputs
+        if y.growth and y.tensor in tails and y.growth.past not in tails[y.tensor].reads
+        if formats[y.tensor] == formats.get(y.growth.past)
+    }
+
+
+def _growths(schedule: Schedule, growing: set[Tensor], numbers: Mapping[Tensor, int]) -> Iterator[Growth]:
+    inputs = {x: position for position, x in enumerate(schedule.inputs)}
+    for position, output in enumerate(schedule.outputs):
+        if output.tensor in growing and (growth := output.growth):
+            flags = None if (x := growth.is_intact) is None else (numbers[x], ir.formulas([x.size])[0])
+            yield Growth(inputs[growth.past], position, flags)
+
+
+def _with_exact_layers(schedule: Schedule) -> Schedule:
+    """Keep off the matrix units those products of float32 that may carry coordinates or angles."""
+    exact = full_precision_layers(schedule)
+
+    def settled(step: Step) -> Step:
+        gemm = step.primitive
+        if step not in exact or not isinstance(gemm, AnySizeGemm) or dtypes.FLOAT32 not in (gemm.a.dtype, gemm.b.dtype):
+            return step
+        return dataclasses.replace(step, primitive=dataclasses.replace(gemm, on_matrix_units=False))
+
+    return dataclasses.replace(schedule, steps=tuple(map(settled, schedule.steps)))
 
 
 def _if_needed(one: Pass, amount: Size) -> Formula:
@@ -128,4 +195,5 @@ def _tuned_choices(steps: Sequence[Step]) -> Iterator[TunedChoice]:
     for position, step in enumerate(steps):
         if isinstance(gemm := step.primitive, Gemm):
             timed = (position, readers[step.output]) if gemm.tiling.split_k > 1 else (position,)
-            yield TunedChoice(gemm.problem.key, dataclasses.astuple(gemm.tiling), timed)
+            key = problem_key(gemm.problem, isinstance(gemm.tiling, MatrixTiling))
+            yield TunedChoice(key, dataclasses.astuple(gemm.tiling), timed)

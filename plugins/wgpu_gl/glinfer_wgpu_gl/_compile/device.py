@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from glinfer import dtypes, ir
-from glinfer.backend import DeviceInfo, ProgramDevice, Schedule
+from glinfer.backend import DeviceInfo, ProgramDevice, Schedule, Step
 from glinfer.ir import Constant, Expr, Map, Reduce, Tensor
 from glinfer_wgpu_gl._compile.compiler import compile_schedule
 from glinfer_wgpu_gl._compile.kernels.catalogue import FAMILY
@@ -24,7 +24,11 @@ class TargetDevice(ProgramDevice):
 
     def __init__(self, info: DeviceInfo, target: Target) -> None:
         self.info, self.target = info, target
-        self.max_step_inputs = target.limits.bindings - 1
+        self.max_step_inputs, self.grows_caches = target.limits.bindings - 1, target.has_device_tensors
+
+    def target_for(self, subject: Tensor | Step) -> Target:
+        """The Target of a kernel that is about to be chosen or built."""
+        return self.target
 
     @property
     def limits(self) -> Limits:

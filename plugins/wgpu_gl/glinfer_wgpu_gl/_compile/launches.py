@@ -1,7 +1,7 @@
 """Builds the launches of each step, for all its variants. Networks repeat their layers, and equal steps share them."""
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from glinfer.backend import Device, Schedule, Step
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Expr, Primitive, Size, Tensor
 from glinfer_wgpu_gl._compile.shader import Launch
-from glinfer_wgpu_gl._compile.variants import Rewritten, Span, Switch, Work
+from glinfer_wgpu_gl._compile.variants import HeadAndTail, Rewritten, Span, Switch, Work
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,19 @@ class Pass:
     output: Tensor
     #: 1 in the runs whose variant has this pass, and otherwise 0.
     when: Size = 1
+    is_head: bool = False  # of an Append
 
 
-def build_passes(schedule: Schedule, device: Device, *, typical_too: bool) -> list[list[Pass]]:
+def build_passes(schedule: Schedule, device: Device, halves: Container[Tensor] = ()) -> list[list[Pass]]:
     """The passes of each step. A schedule that is not for all sizes gets the variants for its current ones.
 
-    With `typical_too` it also gets those for the sizes' hints.
+    The steps that write `halves` also get those for the sizes' hints, which decide their formats.
     """
-    builder = _Builder(schedule, device, typical_too)
     built: dict[Hashable, tuple[list[Pass], list[Tensor]]] = {}
     passes = []
     for step in schedule.steps:
-        key, tensors = _structure(step)
+        builder, (structure, tensors) = _Builder(schedule, device, step.output in halves), _structure(step)
+        key = structure, builder.typical_too
         if key in built:
             shared, originals = built[key]
             passes.append([_renamed(one, dict(zip(originals, tensors, strict=True))) for one in shared])
@@ -61,6 +62,8 @@ class _Builder:
             for part in parts:
                 target = output if part is parts[-1] else part.output
                 yield from self.passes(part, part.build(self.device), target, when, known)
+        elif isinstance(work, HeadAndTail):
+            yield from (Pass(work.head, output, when, is_head=True), Pass(work.tail, output, when))
         else:
             yield Pass(work, output, when)
 
@@ -89,7 +92,7 @@ def is_typical(when: Size) -> bool:
 
 def _renamed(one: Pass, own: dict[Tensor, Tensor]) -> Pass:
     launch = dataclasses.replace(one.launch, reads={own.get(x, x): access for x, access in one.launch.reads.items()})
-    return Pass(launch, own.get(one.output, one.output), one.when)
+    return dataclasses.replace(one, launch=launch, output=own.get(one.output, one.output))
 
 
 def _is_ours(step: Step) -> bool:

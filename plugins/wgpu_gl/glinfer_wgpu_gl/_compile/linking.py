@@ -1,5 +1,6 @@
 """Completes a launch's code with the functions that reach its buffers, once their formats are known."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from glinfer import ir
 from glinfer.backend import BufferAlias
 from glinfer.ir import Size, Tensor
 from glinfer_wgpu_gl._compile.shader import Access, Launch, uniform
-from glinfer_wgpu_gl._compile.storage import element_type, encoded_quad, read_one, read_quad, scalar_type, vector_type
+from glinfer_wgpu_gl._compile.storage import element_type, encoded_quad, read_functions, scalar_type, vector_type
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._target import Target
 
@@ -51,9 +52,8 @@ class Linker:
         functions = ["uint opaque_zero() {\n    return uint(uniforms.sizes[0].x);\n}\n\n"]
         uniforms: list[Size] = list(launch.symbols)
 
-        def bind(tensor: Tensor, name: str, in_quads: bool, use: str) -> list[str]:
+        def bind(tensor: Tensor, name: str, use: str, element: str, size: int) -> list[str]:
             """Statements that apply `use` to the array element `i`, in whichever piece it lies."""
-            element, size = element_type(formats[tensor], in_quads)
             if alias := self.aliases.get(tensor):
                 run, pitch, offset = (
                     n * formats[tensor].bits // (8 * size) for n in (alias.run, alias.pitch, alias.offset)
@@ -78,24 +78,23 @@ class Linker:
             functions.append("\n    ".join([f"{header} {{", *lines]) + "\n}\n\n")
 
         for tensor, access in launch.reads.items():
-            form, word = formats[tensor], f"{access.name}_word"
-            define(
-                f"{element_type(form, access.in_quads)[0]} {word}(int i)",
-                bind(tensor, access.name, access.in_quads, "return {};"),
-            )
-            if access.singly:
-                define(f"{scalar_type(tensor.dtype)} {access.name}_at(int i)", read_one(form, word, access.in_quads))
-            if access.in_quads:
-                define(f"{vector_type(tensor.dtype)} {access.name}_quad(int i)", read_quad(form, word))
+            read, alias = functools.partial(bind, tensor, access.name, "return {};"), self.aliases.get(tensor)
+            places = (alias.run, alias.pitch, alias.offset) if alias else ()
+            is_aligned = all(n * formats[tensor].bits % 128 == 0 for n in places)
+            for function in read_functions(
+                access.name, formats[tensor], tensor.dtype, access.uses, read, is_aligned=is_aligned
+            ):
+                define(*function)
         quad_header = f"void result_put_quad(int i, {vector_type(output.dtype)} value)"
+        form = formats[output]
         if writes_only_quads(launch.writes):
-            define(quad_header, bind(output, "result", True, f"{{}} = {encoded_quad(formats[output], 'value')};"))
-        else:
             define(
-                f"void result_put(int i, {scalar_type(output.dtype)} value)",
-                bind(output, "result", False, "{} = value;"),
+                quad_header, bind(output, "result", f"{{}} = {encoded_quad(form, 'value')};", *element_type(form, True))
             )
-            if launch.writes.in_quads:
+        else:
+            header = f"void result_put(int i, {scalar_type(output.dtype)} value)"
+            define(header, bind(output, "result", "{} = value;", *element_type(form, False)))
+            if "quad" in launch.writes.uses:
                 define(quad_header, [f"result_put(4 * i + {lane}, value[{lane}]);" for lane in range(4)])
         return Module("".join(functions) + launch.code, launch.threads, tuple(bindings), launch.shared, tuple(uniforms))
 
@@ -107,4 +106,4 @@ def pieces(elements: Size, form: Format, target: Target) -> int:
 
 
 def writes_only_quads(access: Access) -> bool:
-    return access.in_quads and not access.singly
+    return access.uses == {"quad"}

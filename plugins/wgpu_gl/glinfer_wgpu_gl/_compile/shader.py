@@ -6,13 +6,13 @@ and parentheses around mixed logical or bitwise operators. Both sides of a `?:` 
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
 from glinfer.codegen import Printer
 from glinfer.ir import Expr, Size, Sym, Tensor
-from glinfer_wgpu_gl._compile.storage import scalar_type, vector_type
+from glinfer_wgpu_gl._compile.storage import as_bytes, as_halves, scalar_type, vector_type
 
 LANES = "xyzw"
 
@@ -22,8 +22,13 @@ class Access:
     """How a shader reaches one tensor in memory."""
 
     name: str
-    singly: bool = False
-    in_quads: bool = False
+    #: The endings of the functions that it calls: "at" for one element, "quad" for four, "block" for 16 bytes as they
+    #: lie, "halves" for eight floats as halves, and "bytes" for sixteen integers as bytes.
+    uses: set[str] = field(default_factory=set)
+
+    def call(self, use: str, position: str) -> str:
+        self.uses.add(use)
+        return f"{self.name}_{use}({position})"
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,36 @@ class Shader(Printer):
         """Code for a vector of four elements."""
         return f"{vector_type(elements[0].dtype)}({', '.join(map(self._storable, elements))})"
 
+    def packed(self, elements: Sequence[Expr]) -> str:
+        """Code for a uvec4 of eight floats as halves, or of sixteen integers as bytes."""
+        first, are_floats = elements[0], len(elements) == 8
+        if all(x.op == "where" and x.args[0] is first.args[0] for x in elements):
+            yes, no = (self.packed([x.args[n] for x in elements]) for n in (1, 2))
+            return self.let("uvec4", f"{self.value(first.args[0])} ? {yes} : {no}")
+        if (position := self._run_of(elements)) is not None:
+            return self.let("uvec4", self._access(first.value).call("halves" if are_floats else "bytes", position))
+        quads = [
+            self.let(vector_type(first.dtype) or "", self.quad(elements[n : n + 4])) for n in range(0, len(elements), 4)
+        ]
+        return self.let("uvec4", as_halves(*quads) if are_floats else as_bytes(quads))
+
+    def raw(self, loads: Sequence[Expr]) -> str:
+        """Code for the uvec4 in which a run of a constant's narrow integers lie. See `is_a_run`."""
+        position = self._run_of(loads)
+        assert position is not None
+        return self._access(loads[0].value).call("block", position)
+
+    def _run_of(self, elements: Sequence[Expr]) -> str | None:
+        """Code for the position of an aligned run of a tensor's elements, counted in such runs."""
+        if not is_a_run(elements):
+            return None
+        tensor, count = elements[0].value, len(elements)
+        position = ir.divide(ir.flatten(elements[0].args, tensor.shape), count)[0]
+        return self._confined(position, ir.ceil_div(tensor.size, count), tensor)
+
+    def _access(self, tensor: Tensor) -> Access:
+        return self._reads.setdefault(tensor, Access(f"source{len(self._reads)}"))
+
     def store(self, index: Sequence[Expr], value: Expr) -> None:
         """Apply the epilogue to the primitive's value at an index, and store it."""
         self._put(index, self._step.result(index, value))
@@ -89,7 +124,7 @@ class Shader(Printer):
         self.put_quad(indices, [self._step.result(i, value) for i, value in zip(indices, values, strict=True)])
 
     def _put(self, index: Sequence[Expr], result: Expr) -> None:
-        self._writes.singly = True
+        self._writes.uses.add("at")
         offset = self.value(ir.flatten(index, self._step.output.shape))
         self.line(f"result_put({offset}, {self._storable(result)});")
 
@@ -99,7 +134,7 @@ class Shader(Printer):
         quad, lane = ir.divide(ir.flatten(indices[0], output.shape), 4)
         whole = all(ir.within(index[-1], output.shape[-1]) for index in indices)
         if whole and lane is ir.as_index(0) and vector_type(output.dtype):
-            self._writes.in_quads = True
+            self._writes.uses.add("quad")
             self.line(f"result_put_quad({self.value(quad)}, {self.quad(results)});")
             return
         for index, result in zip(indices, results, strict=True):
@@ -120,18 +155,16 @@ class Shader(Printer):
 
     def load(self, node: Expr) -> str:
         tensor = node.value
-        access = self._reads.setdefault(tensor, Access(f"source{len(self._reads)}"))
+        access = self._access(tensor)
         offset = ir.flatten(node.args, tensor.shape)
         quad, remainder = ir.divide(offset, 4)
         lane = ir.fixed_value(remainder)
         vector = vector_type(node.dtype)
         if vector and isinstance(lane, int):
-            access.in_quads = True
-            code = f"{access.name}_quad({self._confined(quad, ir.ceil_div(tensor.size, 4), tensor)})"
+            code = access.call("quad", self._confined(quad, ir.ceil_div(tensor.size, 4), tensor))
             text = f"{self.let(vector, code)}.{LANES[lane]}"
         else:
-            access.singly = True
-            text = f"{access.name}_at({self._confined(offset, tensor.size, tensor)})"
+            text = access.call("at", self._confined(offset, tensor.size, tensor))
         return f"{text} != 0u" if node.dtype == dtypes.BOOL else text
 
     def _confined(self, offset: Expr, count: Size, tensor: Tensor) -> str:
@@ -164,6 +197,15 @@ class Shader(Printer):
 def uniform(number: int) -> str:
     """Code for one of a shader's own uniforms, which follow the two that all have."""
     return f"uniforms.sizes[{(number + 2) // 4}].{LANES[(number + 2) % 4]}"
+
+
+def is_a_run(elements: Sequence[Expr]) -> bool:
+    """Whether expressions load consecutive elements of one tensor, from a multiple of their number on."""
+    first = elements[0]
+    if any(x.op != "load" or x.value is not first.value for x in elements):
+        return False
+    start = ir.divide(ir.flatten(first.args, first.value.shape), len(elements))[0] * len(elements)
+    return all(ir.flatten(x.args, x.value.shape) is start + n for n, x in enumerate(elements))
 
 
 def lanes_of(vector: str, dtype: dtypes.DType) -> list[Expr]:

@@ -62,7 +62,15 @@ class Switch:
             yield Case(key, ir.condition(when), tuple(map(_hull, zip(*cells, strict=True))))
 
 
-Work: TypeAlias = Launch | Rewritten | Switch
+@dataclass(frozen=True)
+class HeadAndTail:
+    """The launches of an Append. The head is left out of a run in which the output shares its input's memory."""
+
+    head: Launch
+    tail: Launch
+
+
+Work: TypeAlias = Launch | Rewritten | Switch | HeadAndTail
 
 
 def powers(ratio: int, first: int, last: int) -> list[int]:

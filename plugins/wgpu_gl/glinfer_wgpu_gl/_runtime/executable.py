@@ -16,7 +16,8 @@ from glinfer.errors import BackendError
 from glinfer.program import evaluator
 from glinfer_wgpu_gl._program import VERSION, Program, Weight, name_of
 from glinfer_wgpu_gl._runtime.driver import CompileError, Copy, Dispatch, Driver, Job, Range, Resource, Transfer
-from glinfer_wgpu_gl._runtime.memory import BufferTensor, Memory
+from glinfer_wgpu_gl._runtime.growth import InPlaceGrowth
+from glinfer_wgpu_gl._runtime.memory import BufferTensor, Memory, empty_in_order, lies_as, row_major
 from glinfer_wgpu_gl._runtime.splitting import Splitter
 from glinfer_wgpu_gl._target import Limits
 
@@ -27,14 +28,13 @@ _Placed = dict[int, Resource]
 
 @dataclass
 class _Replay:
-    """The driver's dispatches, and the shapes of the outputs, for one choice of the symbols' values."""
+    """The driver's dispatches for one choice of the symbols' values."""
 
     symbols: tuple[int, ...]
     generation: int
     groups: tuple[int, ...]  # as `Splitter.groups` gives them
     dispatches: list[Dispatch]
     owners: list[tuple[int, int]]  # for each, the Program's dispatch that it is part of, and its block of uniforms
-    output_shapes: list[tuple[int, ...]]
     is_whole: bool
     series: object
 
@@ -70,37 +70,67 @@ class ComputeExecutable(ProgramExecutable):
         self._uniforms: Resource | None = None
         self._bound: dict[tuple[Any, ...], Any] = {}
         self._replay: _Replay | None = None
+        self._growth = InPlaceGrowth(program, driver)
+        self._shapes: tuple[object, list[tuple[int, ...]]] = None, []
+        self._latest: tuple[object, list[Dispatch], object] = None, [], None
 
     def run(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor], keep: Sequence[bool]) -> list[Any]:
-        replay = self._prepare(symbols)
+        shapes = self._output_shapes(symbols)
+        grown = self._growth.in_place(inputs, shapes, keep)
+        if grown and (results := self._run(symbols, inputs, shapes, keep, grown)) is not None:
+            return results
+        return self._run(symbols, inputs, shapes, keep, {}) or []
+
+    def _run(
+        self,
+        symbols: tuple[int, ...],
+        inputs: Sequence[Array | DeviceTensor],
+        shapes: Sequence[tuple[int, ...]],
+        keep: Sequence[bool],
+        grown: Mapping[int, BufferTensor],
+    ) -> list[Any] | None:
+        """`grown` has the outputs that share their inputs' buffers. Returns None if it turns out that they may not."""
+        replay = self._prepare((*symbols, int(not grown)))
         job, placed = self._job_for(inputs)
-        outputs = list(zip(self.program.outputs, replay.output_shapes, keep, strict=True))
         results: list[Any] = []
-        for output, shape, kept in outputs:
-            if kept:
-                results.append(self._memory.tensor(shape, output.dtype, output.format.nbytes(math.prod(shape))))
-                if output.tensor in self._written:
-                    placed.setdefault(output.tensor, results[-1].buffer)
-            else:
-                results.append(np.empty(shape, output.dtype))
-        for (output, shape, kept), result in zip(outputs, results, strict=True):
+        for position, (output, shape, kept) in enumerate(zip(self.program.outputs, shapes, keep, strict=True)):
+            if not kept:
+                results.append(empty_in_order(shape, output.dtype, output.leading_axis))
+                continue
+            make = self._memory.growing_tensor if position in self._growth.outputs else self._memory.tensor
+            results.append(grown.get(position) or make(shape, output.dtype, output.format, output.leading_axis))
+            if output.tensor in self._written:
+                placed.setdefault(output.tensor, results[-1].buffer)
+        for output, shape, kept, result in zip(self.program.outputs, shapes, keep, results, strict=True):
             buffer = self._buffer(output.tensor, placed)
             if not kept:
                 job.downloads += [Transfer(buffer, result, output.format.dtype)] * bool(result.size)
             elif buffer is not result.buffer and 0 not in shape:
                 job.copies.append(Copy(buffer.handle, result.buffer.handle, output.format.nbytes(math.prod(shape))))
-        job.dispatches = self._rebound(replay, placed)
-        if job.dispatches is replay.dispatches and not job.copies:
-            job.series = replay.series
+        flags = self._growth.flags(symbols) if grown else {}
+        job.downloads += [Transfer(self._buffer(tensor, placed), array, array.dtype) for tensor, array in flags.items()]
+        job.dispatches, series = self._rebound(replay, placed)
+        job.series = None if job.copies else series
         self._driver.submit(job)
-        return results
+        if not all(array.all() for array in flags.values()):
+            return None
+        outputs = zip(results, self.program.outputs, keep, strict=True)
+        return [result if kept else row_major(result, output.leading_axis) for result, output, kept in outputs]
+
+    def _output_shapes(self, symbols: tuple[int, ...]) -> list[tuple[int, ...]]:
+        if self._shapes[0] != symbols:
+            sizes = self._shapes_at(*symbols)
+            self._shapes = symbols, [sizes[start:end] for start, end in self._shape_spans]
+        return self._shapes[1]
 
     def step_seconds(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> dict[int, float]:
-        replay = self._prepare(symbols)
+        replay = self._prepare((*symbols, 1))
         job, placed = self._job_for(inputs)
         self._driver.submit(job)
         seconds = dict.fromkeys(range(len(self.program.origins)), 0.0)
-        for (owner, _), duration in zip(replay.owners, self._driver.time(self._rebound(replay, placed)), strict=True):
+        for (owner, _), duration in zip(
+            replay.owners, self._driver.time(self._rebound(replay, placed)[0]), strict=True
+        ):
             seconds[self.program.dispatches[owner].step] += duration
         if self._on_profile is not None:
             self._on_profile(seconds)
@@ -118,6 +148,7 @@ class ComputeExecutable(ProgramExecutable):
 
     def close(self) -> None:
         self._weights, self._pipelines, self._bound, self._uniforms, self._replay = {}, [], {}, None, None
+        self._latest = None, [], None
 
     @contextlib.contextmanager
     def _blaming_the_largest(self) -> Iterator[None]:
@@ -153,16 +184,20 @@ class ComputeExecutable(ProgramExecutable):
     def _job_for(self, inputs: Sequence[Array | DeviceTensor]) -> tuple[Job, _Placed]:
         job, placed = Job(), {}
         for wanted, value in zip(self.program.inputs, inputs, strict=True):
-            if isinstance(value, BufferTensor) and value.driver is self._driver:
+            if lies_as(value, wanted, self._driver):
                 placed[wanted.tensor] = value.buffer
             elif (array := np.asarray(value)).size:
+                array = np.moveaxis(array, wanted.leading_axis, 0) if wanted.leading_axis else array
                 job.uploads.append(Transfer(self._buffer(wanted.tensor, {}), array, wanted.format.dtype))
         return job, placed
 
-    def _rebound(self, replay: _Replay, placed: _Placed) -> list[Dispatch]:
-        """The dispatches, with those that touch a device tensor bound to its own buffer."""
+    def _rebound(self, replay: _Replay, placed: _Placed) -> tuple[list[Dispatch], object]:
+        """The dispatches, with those that touch a device tensor bound to its own buffer, and their series."""
         if not placed:
-            return replay.dispatches
+            return replay.dispatches, replay.series
+        identity = replay.series, [(tensor, buffer.serial) for tensor, buffer in placed.items()]
+        if self._latest[0] == identity:  # as at each token of a decoder, whose cache stays where it is
+            return self._latest[1:]
         if len(self._bound) > _BINDINGS_KEPT + 2 * len(replay.dispatches):
             self._bound.clear()
         dispatches = replay.dispatches.copy()
@@ -171,7 +206,8 @@ class ComputeExecutable(ProgramExecutable):
                 key = (owner, block, *[placed[x].serial if x in placed else None for x in touched])
                 bound = self._bound.get(key) or self._bind(key, placed)
                 dispatches[position] = Dispatch(self._pipelines[owner], bound, *dispatches[position][2:])
-        return dispatches
+        self._latest = identity, dispatches, object()
+        return self._latest[1:]
 
     def _prepare(self, symbols: tuple[int, ...]) -> _Replay:
         """Size the scratch buffers, the uniforms and the dispatches for a run, unless the last run had these sizes."""
@@ -198,9 +234,7 @@ class ComputeExecutable(ProgramExecutable):
                     dispatches = [d if d.x == x else d._replace(x=x) for d, x in zip(dispatches, counts, strict=True)]
             else:
                 dispatches, owners = self._dispatches(symbols, groups)
-        sizes = self._shapes_at(*symbols)
-        shapes = [sizes[start:end] for start, end in self._shape_spans]
-        self._replay = _Replay(symbols, self._memory.generation, groups, dispatches, owners, shapes, is_whole, series)
+        self._replay = _Replay(symbols, self._memory.generation, groups, dispatches, owners, is_whole, series)
         return self._replay
 
     def _dispatches(

@@ -5,12 +5,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import TypeGuard
 
 import numpy as np
 
 from glinfer.backend import DeviceTensor
 from glinfer.dtypes import Array, DType
 from glinfer.errors import BackendError
+from glinfer_wgpu_gl import _program
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._program import Weight
 from glinfer_wgpu_gl._runtime.driver import Driver, Job, Resource, Transfer
@@ -18,19 +20,60 @@ from glinfer_wgpu_gl._runtime.staging import threads
 from glinfer_wgpu_gl._target import Limits
 
 _SPARE_BUFFERS = 256
+_SPARE_POSITIONS, _SPARE_ELEMENTS = 256, 1 << 19
 _PACKED_AHEAD, _PACKED_AHEAD_BYTES = 128, 1 << 26
 
 
+class Room:
+    """A buffer that caches of growing lengths share. Only the longest may grow further, so no tensor ever changes."""
+
+    __slots__ = ("used",)
+
+    def __init__(self, used: int) -> None:
+        self.used = used
+
+
 class BufferTensor(DeviceTensor):
-    def __init__(self, driver: Driver, buffer: Resource, shape: tuple[int, ...], dtype: DType) -> None:
+    """Its elements lie in `form`, with `leading_axis` outermost."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        buffer: Resource,
+        shape: tuple[int, ...],
+        dtype: DType,
+        form: Format,
+        leading_axis: int = 0,
+    ) -> None:
         self.driver, self.buffer, self.shape, self.dtype = driver, buffer, shape, dtype
+        self.format, self.leading_axis = form, leading_axis
+        self.room: Room | None = None
 
     def numpy(self) -> Array:
-        array = np.empty(self.shape, self.dtype)
-        job = Job(downloads=[Transfer(self.buffer, array, Format.wide(self.dtype).dtype)])
+        array = empty_in_order(self.shape, self.dtype, self.leading_axis)
         if array.size:
+            job = Job(downloads=[Transfer(self.buffer, array, self.format.dtype)])
             self.driver.call(lambda: self.driver.submit(job))
-        return array
+        return row_major(array, self.leading_axis)
+
+
+def lies_as(value: object, wanted: _program.Transfer, driver: Driver) -> TypeGuard[BufferTensor]:
+    """Whether a value is on a driver's device, in the form that a Program takes. Any other goes by way of the host."""
+    if type(value) is not BufferTensor or value.driver is not driver:
+        return False
+    return value.leading_axis == wanted.leading_axis and value.format.dtype == wanted.format.dtype
+
+
+def empty_in_order(shape: tuple[int, ...], dtype: DType, leading_axis: int) -> Array:
+    """An array for a tensor's elements as they lie on the device."""
+    return np.empty(
+        (shape[leading_axis], *shape[:leading_axis], *shape[leading_axis + 1 :]) if leading_axis else shape, dtype
+    )
+
+
+def row_major(array: Array, leading_axis: int) -> Array:
+    """The tensor that such an array holds."""
+    return np.ascontiguousarray(np.moveaxis(array, 0, leading_axis)) if leading_axis else array
 
 
 class Memory:
@@ -95,12 +138,21 @@ class Memory:
             elif self.scratch[slot].nbytes < size:
                 self.scratch[slot] = self.allocate(self._with_headroom(size))
 
-    def tensor(self, shape: tuple[int, ...], dtype: DType, nbytes: int) -> BufferTensor:
-        """An unfilled tensor. Its buffer is used again once it is dropped, as a cache is at each token."""
-        nbytes = max(nbytes, 16)
+    def growing_tensor(self, shape: tuple[int, ...], dtype: DType, form: Format, axis: int) -> BufferTensor:
+        """An unfilled tensor with room to grow along an axis."""
+        length, row = shape[axis], math.prod(shape[:axis] + shape[axis + 1 :])
+        spare = max(min(_SPARE_POSITIONS, _SPARE_ELEMENTS // max(row, 1)), length // 8)
+        nbytes = min(form.nbytes((length + spare) * row), self._limits.buffer_bytes // 16 * 16)
+        tensor = BufferTensor(self._driver, self.allocate(max(nbytes, 16)), shape, dtype, form, axis)
+        tensor.room = Room(length)
+        return tensor
+
+    def tensor(self, shape: tuple[int, ...], dtype: DType, form: Format, leading_axis: int = 0) -> BufferTensor:
+        """An unfilled tensor. Its buffer is used again once it is dropped."""
+        nbytes = max(form.nbytes(math.prod(shape)), 16)
         fitting = next((n for n, spare in enumerate(self._spare) if nbytes <= spare.nbytes <= 2 * nbytes), None)
         buffer = self.allocate(self._with_headroom(nbytes)) if fitting is None else self._spare.pop(fitting)
-        tensor = BufferTensor(self._driver, buffer, shape, dtype)
+        tensor = BufferTensor(self._driver, buffer, shape, dtype, form, leading_axis)
         weakref.finalize(tensor, self._driver.post, lambda: self._recycle(buffer)).atexit = False
         return tensor
 
@@ -140,4 +192,4 @@ def _nbytes(weight: Weight) -> int:
 
 
 def _packed(weight: Weight) -> Array:
-    return weight.format.pack(weight.data.read())
+    return weight.packed()

@@ -1,260 +1,69 @@
-"""Flash attention: keys and values are read in tiles under an online softmax, so no score matrix is stored."""
+"""Chooses how an attention runs: split over its keys for a few queries, or else as flash attention."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-
-from glinfer import dtypes, ir
+from glinfer import ir
 from glinfer import tensor as T
 from glinfer.backend import Step
-from glinfer.ir import Expr, Tensor
-from glinfer_wgpu_gl._compile.kernels.attention_tilings import KEYS, TEAM, AttentionTiling, choose_tiling, pitch
-from glinfer_wgpu_gl._compile.kernels.workgroup import places_in_tile
-from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, lanes_of
+from glinfer.ir import Tensor
+from glinfer_wgpu_gl._compile.kernels import flash_attention, matrix_attention, split_attention
+from glinfer_wgpu_gl._compile.kernels.attention_tilings import KEYS, choose_tiling
 from glinfer_wgpu_gl._compile.variants import Ladder, Rewritten, Switch, Work, powers
 from glinfer_wgpu_gl._target import MAX_ITERATIONS, Target
 
-_LOWEST = "-3.4028234e38"
-_FEW_QUERIES, _MOST_KEYS = 3, 4 * MAX_ITERATIONS
+_FEW_QUERIES, _MOST_KEYS = 3, KEYS * MAX_ITERATIONS // 2
+_WIDEST_IN_TILES = 128
+
+
+def is_split(tensor: Tensor, target: Target) -> bool:
+    """Whether an attention is split over its keys at all of its sizes."""
+    source = tensor.source
+    assert isinstance(source, T.Attention)
+    return ir.upper_bound(source.q.shape[-2]) <= _FEW_QUERIES and split_attention.fits(source, target)
 
 
 def fits(tensor: Tensor, target: Target) -> bool:
-    """Whether flash attention serves a tensor on a target. If not, it runs as two products and a softmax."""
+    """Whether a kernel serves an attention at any of its sizes. If not, it runs as two products and a softmax."""
     source = tensor.source
     assert isinstance(source, T.Attention)
-    widths = source.q.shape[-1], source.v.shape[-1]
-    if ir.upper_bound(tensor.shape[-2]) <= _FEW_QUERIES or not all(isinstance(n, int) and n <= 128 for n in widths):
+    queries, keys = source.q.shape[-2], source.k.shape[-2]
+    if ir.lower_bound(queries) <= _FEW_QUERIES and split_attention.fits(source, target):
+        return True
+    return ir.upper_bound(queries) > _FEW_QUERIES and ir.lower_bound(keys) <= _MOST_KEYS and _fits_tiles(source, target)
+
+
+def _fits_tiles(source: T.Attention, target: Target) -> bool:
+    if not all(isinstance(x.shape[-1], int) and x.shape[-1] <= _WIDEST_IN_TILES for x in (source.q, source.v)):
         return False
-    if len(set(source.operands)) >= target.limits.bindings:  # the result takes one
-        return False
-    return choose_tiling(source, 1, 1, target.limits) is not None and ir.lower_bound(source.k.shape[-2]) <= _MOST_KEYS
+    has_bindings = len(set(source.operands)) < target.limits.bindings  # the result takes one
+    return has_bindings and choose_tiling(source, 1, 1, target.limits) is not None
 
 
 def build(step: Step, target: Target) -> Work:
     source: T.Attention = step.primitive
+
+    def choose(keys: int, queries: int) -> str:
+        if queries > _FEW_QUERIES and keys <= _MOST_KEYS and _fits_tiles(source, target):
+            return "tiles"
+        is_thin = queries <= _FEW_QUERIES or keys > _MOST_KEYS
+        return "split" if is_thin and split_attention.fits(source, target) else "expansion"
+
+    def work(way: str) -> Work:
+        if way == "tiles":
+            return _in_tiles(step, target)
+        return Rewritten(lambda x: split_attention.rewrite(x, target) if way == "split" else x.source.expand())
+
+    return Switch([Ladder(source.k.shape[-2], [_MOST_KEYS]), Ladder(source.q.shape[-2], [_FEW_QUERIES])], choose, work)
+
+
+def _in_tiles(step: Step, target: Target) -> Work:
+    source: T.Attention = step.primitive
     limits, queries, heads = target.limits, source.q.shape[-2], ir.product(source.q.shape[:-2])
-
-    def tiled(tiling: AttentionTiling) -> Work:
-        return _Writer(step, tiling).launch()
-
-    def either(is_expanded: bool) -> Work:
-        if is_expanded:
-            return Rewritten(lambda tensor: tensor.source.expand())
-        lengths, counts = (
-            [*range(16, 321, 16), *powers(2, 512, 16384)],
-            powers(2, ir.known_factor(heads), 2 * limits.cores),
-        )
-        ladders = [
-            Ladder(size, () if limits.is_a_cpu else rungs) for size, rungs in ((heads, counts), (queries, lengths))
-        ]
-        return Switch(ladders, lambda heads, queries: choose_tiling(source, heads, queries, limits), tiled)
-
-    # A few queries, as in decoding, are better spread over the keys by the expansion's GEMVs.
-    ladders = Ladder(source.k.shape[-2], [_MOST_KEYS]), Ladder(queries, [_FEW_QUERIES])
-    return Switch(ladders, lambda keys, queries: keys > _MOST_KEYS or queries <= _FEW_QUERIES, either)
-
-
-class _Writer:
-    def __init__(self, step: Step, tiling: AttentionTiling) -> None:
-        teams, each, self.prefetches = tiling
-        self.step, self.teams, self.own = step, teams, range(each)
-        self.source: T.Attention = step.primitive
-        *self.batch_shape, self.queries, width = step.output.shape
-        self.keys, self.heads = self.source.k.shape[-2], ir.product(self.batch_shape)
-        self.depth_quads, self.width_quads = (int(ir.ceil_div(n, 4)) for n in (self.source.q.shape[-1], width))
-        self.depth_pitch, self.width_pitch = pitch(self.source.q.shape[-1]), pitch(width)
-        self.parts = range(-(-self.width_quads // TEAM))
-        self.threads, self.tile = teams * TEAM, teams * each
-        self.shader = Shader(step, self.threads)
-        self.batch = ir.unflatten(ir.variable("head", self.heads), self.batch_shape)
-
-    def launch(self) -> Launch:
-        shader, source = self.shader, self.source
-        shader.shared("query_tile", "vec4", self.tile * self.depth_pitch)
-        shader.shared("passing", "vec4", KEYS * max(self.depth_pitch, self.width_pitch))
-        shader.shared("weights", "vec4", self.tile * (TEAM + 1))
-        shader.shared("exchange", "float", self.tile * TEAM)
-        for name, operand in (("query", source.q), ("key", source.k), ("value", source.v)):
-            self._define_load(name, operand)
-        self._define_score()
-        tiles = ir.ceil_div(self.queries, self.tile)
-        with shader.main(self.heads * tiles):
-            head, tile = ir.unflatten(ir.variable("group", self.heads * tiles), (self.heads, tiles))
-            shader.line(f"int head = {shader.value(head)};")
-            shader.line(f"int first_query = {shader.value(tile * self.tile)};")
-            shader.line(f"int team = thread >> 3u;\nint member = thread & {TEAM - 1};")
-            self._fetch("query", "first_query", self.tile, self.depth_quads)
-            self._prefetch_keys("0", declare=True)
-            self._place("query_tile", "query", self.tile, self.depth_quads, self.depth_pitch)
-            for i in self.own:
-                shader.line(f"int row{i} = team + {i * self.teams};\nfloat peak{i} = {_LOWEST};\nfloat total{i} = 0.0;")
-                for j in self.parts:
-                    shader.line(f"vec4 sum{i}_{j} = vec4(0.0);")
-            if source.weight_cast is not None:
-                self._total_first()
-            with self._each_key_tile():
-                self._score_keys()
-                self._weigh()
-                self._add_values()
-            self._finish()
-        return shader.launch(2 * self.heads * self.queries * self.keys * (source.q.shape[-1] + source.v.shape[-1]))
-
-    def _each_key_tile(self) -> AbstractContextManager[object]:
-        keys = self.shader.size(self.keys)
-        return self.shader.block(f"for (int first_key = 0; first_key < {keys}; first_key += {KEYS})")
-
-    def _total_first(self) -> None:
-        """A first pass over the keys, for each row's maximum and sum: a weight can be cast only once it is final."""
-        with self._each_key_tile():
-            self._score_keys()
-            self._prefetch_keys()
-            for i in self.own:
-                with self.shader.block(""):
-                    self._update_total(i)
-        self.shader.line("barrier();")
-        self._prefetch_keys("0")
-        self._exchange_totals()
-        for i in self.own:
-            self._add_totals(i)
-
-    def _define_load(self, name: str, operand: Tensor) -> None:
-        shader, (count, width) = self.shader, operand.shape[-2:]
-        with shader.block(f"vec4 load_{name}(int head, int any_row, int quad)"):
-            row = shader.index("row", f"min(any_row, {shader.size(count - 1)})", count)
-            columns = [ir.variable("quad", ir.ceil_div(width, 4)) * 4 + lane for lane in range(4)]
-            elements = [
-                ir.apply("where", i < width, self.step.read(operand, (*self.batch, row, i)), 0) for i in columns
-            ]
-            shader.line(f"return {shader.quad(elements)};")
-        shader.line("")
-
-    def _define_score(self) -> None:
-        shader, source = self.shader, self.source
-        with shader.block("float score_of(int head, int any_query, int any_key, float product)"):
-            query = shader.index("query", f"min(any_query, {shader.size(self.queries - 1)})", self.queries)
-            at = (*self.batch, query, shader.index("key", f"min(any_key, {shader.size(self.keys - 1)})", self.keys))
-            keep, bias = (None if x is None else self.step.read(x, at) for x in (source.keep, source.bias))
-            score = source.score(ir.placeholder("product", dtypes.FLOAT32), keep, bias)
-            shader.line(f"return any_key < {shader.size(self.keys)} ? {shader.value(score)} : -infinity_float();")
-        shader.line("")
-
-    def _shares(self, rows: int, quads: int) -> Iterator[tuple[int, str, str]]:
-        """The number, row and column of each vector that a thread copies into a tile."""
-        for n, (row, quad) in enumerate(places_in_tile(rows, quads, self.threads)):
-            yield n, self.shader.value(row), self.shader.value(quad)
-
-    def _fetch(self, operand: str, first: str, rows: int, quads: int, declare: bool = True) -> None:
-        for n, row, quad in self._shares(rows, quads):
-            self.shader.line(f"{'vec4 ' * declare}{operand}{n} = load_{operand}(head, {first} + {row}, {quad});")
-
-    def _place(self, array: str, operand: str, rows: int, quads: int, row_pitch: int) -> None:
-        for n, row, quad in self._shares(rows, quads):
-            self.shader.line(f"{array}[{row} * {row_pitch} + {quad}] = {operand}{n};")
-
-    def _score_keys(self) -> None:
-        shader = self.shader
-        if not self.prefetches:
-            self._fetch("key", "first_key", KEYS, self.depth_quads)
-        self._place("passing", "key", KEYS, self.depth_quads, self.depth_pitch)
-        shader.line("barrier();")
-        if self.prefetches:
-            shader.line("// The values are on their way while the keys are scored, and then the next keys.")
-            self._fetch("value", "first_key", KEYS, self.width_quads)
-        for i in self.own:
-            shader.line(f"vec4 scores{i} = vec4(0.0);")
-        for quad in range(self.depth_quads):
-            with shader.block(""):
-                for n in range(4):
-                    shader.line(
-                        f"vec4 k{n} = passing[member * {self.depth_pitch} + {n * TEAM * self.depth_pitch + quad}];"
-                    )
-                for i in self.own:
-                    shader.line(f"vec4 q{i} = query_tile[row{i} * {self.depth_pitch} + {quad}];")
-                    for lane in LANES:
-                        shader.line(f"scores{i} += q{i}.{lane} * vec4({', '.join(f'k{n}.{lane}' for n in range(4))});")
-        for i in self.own:
-            scored = (
-                f"score_of(head, first_query + row{i}, first_key + member + {n * TEAM}, scores{i}.{lane})"
-                for n, lane in enumerate(LANES)
-            )
-            shader.line(f"scores{i} = vec4({', '.join(scored)});")
-            highest = f"max(max(scores{i}.x, scores{i}.y), max(scores{i}.z, scores{i}.w))"
-            shader.line(f"exchange[row{i} * {TEAM} + member] = {highest};")
-        shader.line("barrier();")
-
-    def _weigh(self) -> None:
-        shader = self.shader
-        if not self.prefetches:
-            self._fetch("value", "first_key", KEYS, self.width_quads)
-        for n, row, _ in self._shares(KEYS, self.width_quads):
-            shader.line(f"value{n} = first_key + {row} < {shader.size(self.keys)} ? value{n} : vec4(0.0);")
-        self._place("passing", "value", KEYS, self.width_quads, self.width_pitch)
-        self._prefetch_keys()
-        for i in self.own:
-            with shader.block(""):
-                if (dtype := self.source.weight_cast) is None:
-                    self._update_total(i)
-                    shader.line(f"weights[row{i} * {TEAM + 1} + member] = weight;")
-                    for j in self.parts:
-                        shader.line(f"sum{i}_{j} *= fading;")
-                else:
-                    shader.line(f"vec4 weight = exp(scores{i} - vec4(peak{i})) / total{i};")
-                    rounded = shader.quad([ir.cast(lane, dtype) for lane in lanes_of("weight", dtypes.FLOAT32)])
-                    shader.line(f"weights[row{i} * {TEAM + 1} + member] = {rounded};")
-        shader.line("barrier();")
-
-    def _prefetch_keys(self, first: str = f"first_key + {KEYS}", declare: bool = False) -> None:
-        if self.prefetches:
-            self._fetch("key", first, KEYS, self.depth_quads, declare)
-
-    def _update_total(self, i: int) -> None:
-        """Take a tile's scores into a row's running maximum and sum. It declares `weight` and `fading`."""
-        shader = self.shader
-        shader.line(f"float peak = peak{i};")
-        for member in range(TEAM):
-            shader.line(f"peak = max(peak, exchange[row{i} * {TEAM} + {member}]);")
-        shader.line(f"float fading = exp(peak{i} - peak);\nvec4 weight = exp(scores{i} - vec4(peak));")
-        shader.line(f"peak{i} = peak;\ntotal{i} = total{i} * fading + weight.x + weight.y + weight.z + weight.w;")
-
-    def _exchange_totals(self) -> None:
-        for i in self.own:
-            self.shader.line(f"exchange[row{i} * {TEAM} + member] = total{i};")
-        self.shader.line("barrier();")
-
-    def _add_totals(self, i: int) -> None:
-        self.shader.line(f"total{i} = {' + '.join(f'exchange[row{i} * {TEAM} + {n}]' for n in range(TEAM))};")
-
-    def _add_values(self) -> None:
-        shader = self.shader
-        quads = [shader.let("int", f"min(member + {j * TEAM}, {self.width_quads - 1})") for j in self.parts]
-        for member in range(TEAM):
-            with shader.block(""):
-                for i in self.own:
-                    shader.line(f"vec4 w{i} = weights[row{i} * {TEAM + 1} + {member}];")
-                for n, lane in enumerate(LANES):
-                    for j in self.parts:
-                        shader.line(f"vec4 u{n}_{j} = passing[{(member + n * TEAM) * self.width_pitch} + {quads[j]}];")
-                        for i in self.own:
-                            shader.line(f"sum{i}_{j} += w{i}.{lane} * u{n}_{j};")
-        shader.line("barrier();")
-
-    def _finish(self) -> None:
-        shader, is_normalised = self.shader, self.source.weight_cast is not None
-        if not is_normalised:
-            self._exchange_totals()
-        masked = "vec4(0.0)" if self.source.zero_if_masked else "vec4(nan_float())"
-        for i in self.own:
-            if not is_normalised:
-                self._add_totals(i)
-            for j in self.parts:
-                inside = (
-                    f"first_query + row{i} < {shader.size(self.queries)} && member + {j * TEAM} < {self.width_quads}"
-                )
-                with shader.block(f"if ({inside})"):
-                    query = shader.index("query", f"first_query + row{i}", self.queries)
-                    quad = shader.index("quad", f"member + {j * TEAM}", self.width_quads)
-                    mixed = f"sum{i}_{j}" if is_normalised else f"sum{i}_{j} / total{i}"
-                    shader.line(f"vec4 mixed = total{i} > 0.0 ? {mixed} : {masked};")
-                    shader.store_quad(self._indices(query, quad), lanes_of("mixed", dtypes.FLOAT32))
-
-    def _indices(self, query: Expr, quad: Expr) -> list[Sequence[Expr]]:
-        return [(*self.batch, query, quad * 4 + lane) for lane in range(4)]
+    if target.narrows(source.q.dtype, source.k.dtype, source.v.dtype) and (
+        tiling := matrix_attention.tiling(source, target)
+    ):
+        return matrix_attention.launch(step, tiling, target.features)
+    lengths, counts = [*range(16, 321, 16), *powers(2, 512, 16384)], powers(2, ir.known_factor(heads), 2 * limits.cores)
+    return Switch(
+        [Ladder(size, () if limits.is_a_cpu else rungs) for size, rungs in ((heads, counts), (queries, lengths))],
+        lambda heads, queries: choose_tiling(source, heads, queries, limits),
+        lambda tiling: flash_attention.launch(step, tiling),
+    )

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from glinfer import tensor as T
-from glinfer.backend import Kernel
+from glinfer.backend import Append, Kernel
 from glinfer.ir import Map, Primitive, Reduce
 from glinfer_wgpu_gl._compile.kernels import (
     attention,
     convolutions,
     gemm,
+    gemv,
     maps,
     products,
     reductions,
@@ -17,6 +18,7 @@ from glinfer_wgpu_gl._compile.kernels import (
     scans,
     scattering,
     sorting,
+    split_attention,
 )
 from glinfer_wgpu_gl._compile.kernels.tilings import AnySizeGemm, Gemm
 
@@ -31,7 +33,7 @@ def _kernel(name: str, primitive: type[Primitive], priority: int = 0, **function
 
 
 def _on_target(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda subject, device: function(subject, device.target)
+    return lambda subject, device: function(subject, device.target_for(subject))
 
 
 KERNELS = [
@@ -41,10 +43,15 @@ KERNELS = [
     _kernel("matmul", T.MatMul, rewrite=products.rewrite),
     _kernel("gemm", Gemm, build=gemm.build),
     _kernel("gemm", AnySizeGemm, build=products.build_variants),
+    _kernel("quantized gemv", gemv.QuantizedGemv, build=gemv.build),
     _kernel("convolution", T.Conv, rewrite=convolutions.rewrite),
     _kernel("softmax", T.Softmax, build=rows.build_softmax, applies=rows.fits),
     _kernel("norm", T.Norm, build=rows.build_norm, applies=rows.fits),
     _kernel("attention", T.Attention, build=attention.build, applies=attention.fits),
+    _kernel("attention in splits", T.Attention, 1, rewrite=split_attention.rewrite, applies=attention.is_split),
+    _kernel("split attention", split_attention.SplitAttention, 2, build=split_attention.build),
+    _kernel("merge splits", split_attention.MergedSplits, build=split_attention.build_merge),
+    _kernel("append", Append, build=maps.build_append),
     _kernel("scan in tiles", T.Scan, rewrite=scans.rewrite),
     _kernel("scan", scans.TiledScan, build=scans.build),
     _kernel("sort in tiles", T.Sort, rewrite=sorting.rewrite),

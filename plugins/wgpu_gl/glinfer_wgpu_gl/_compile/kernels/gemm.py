@@ -3,18 +3,20 @@
 Operands are read through their fused views, so it is also convolution (implicit GEMM), and dequantizes as it loads.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
-from glinfer.ir import Expr
-from glinfer_wgpu_gl._compile.kernels.tilings import Tiling
+from glinfer_wgpu_gl._compile.kernels import matrix_gemm
+from glinfer_wgpu_gl._compile.kernels.gemm_writer import GemmWriter, signed
+from glinfer_wgpu_gl._compile.kernels.tilings import AnyTiling, MatrixTiling, Tiling
 from glinfer_wgpu_gl._compile.kernels.workgroup import places_in_tile
-from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, lanes_of
+from glinfer_wgpu_gl._compile.shader import LANES, Launch
 from glinfer_wgpu_gl._compile.storage import scalar_type, vector_type
-from glinfer_wgpu_gl._target import Limits, Target
+from glinfer_wgpu_gl._target import Target
+
+#: Float32 sums of so many products of signed bytes are exact, and most GPUs multiply floats faster than integers.
+EXACT_IN_FLOATS = 1024
 
 
 class _Share(NamedTuple):
@@ -29,51 +31,44 @@ def build(step: Step, target: Target) -> Launch:
     return launch(step, step.primitive.tiling, target)
 
 
-def launch(step: Step, tiling: Tiling, target: Target) -> Launch:
-    return _Writer(step, tiling, target.limits).launch()
+def launch(step: Step, tiling: AnyTiling, target: Target) -> Launch:
+    if isinstance(tiling, MatrixTiling):
+        return matrix_gemm.launch(step, tiling, target.features)
+    return _Writer(step, tiling, target).launch()
 
 
-class _Writer:
-    def __init__(self, step: Step, tiling: Tiling, limits: Limits) -> None:
-        self.step, self.source, self.tiling = step, step.primitive, tiling
-        *self.batch_shape, self.rows, self.depth = self.source.a.shape
-        self.columns = step.output.shape[-1]
-        self.batches, self.quads = ir.product(self.batch_shape), ir.ceil_div(self.columns, 4)
-        self.turns = ir.maximum(ir.ceil_div(self.depth, tiling.depth), 1)  # the first tiles are fetched in any case
-        self.dtype = dtypes.compute_type(self.source.a.dtype)
-        self.vector = vector_type(self.dtype) or ""
-        self.shader = Shader(step, self.tiling.threads)
-        self.batch = ir.unflatten(ir.variable("batch", self.batches), self.batch_shape)
+class _Writer(GemmWriter):
+    def __init__(self, step: Step, tiling: Tiling, target: Target) -> None:
+        super().__init__(step, tiling, tiling.threads)
+        self.tiling = tiling
+        #: With integer dot products, each level of a tile holds four bytes of the depth.
+        self.per_level = 4 if self.has_bytes and target.features.integer_dot_products else 1
+        as_floats = self.has_bytes and self.per_level == 1 and ir.upper_bound(self.depth) <= EXACT_IN_FLOATS
+        self.tile_dtype = dtypes.FLOAT32 if as_floats else self.dtype
+        self.tile_vector = vector_type(self.tile_dtype) or ""
+        # The first tiles are fetched even if there is no depth.
+        self.turns = ir.maximum(ir.ceil_div(self.depth, tiling.depth * self.per_level), 1)
         self.down, self.across = tiling.rows // tiling.thread_rows, tiling.columns // tiling.thread_columns
         self.sums = [(i, j) for i in range(tiling.thread_rows) for j in range(tiling.thread_columns // 4)]
         self.b_pitch = tiling.columns // 4
-        self.prefetches = tiling.registers(prefetching=True) <= limits.registers
-        loads = ir.loads(step.epilogue.body) if step.epilogue else []
-        has_residual = any(ir.hint(load.value.size) >= ir.hint(step.output.size) for load in loads)
-        self.loads_first = has_residual and step.output.dtype == self.dtype and tiling.slices == 1
+        self.prefetches = tiling.registers(prefetching=True) <= target.limits.registers
+        self.loads_first &= tiling.slices == 1
 
     def launch(self) -> Launch:
-        shader, tiling = self.shader, self.tiling
-        shader.shared("a_tile", scalar_type(self.dtype), tiling.a_scalars)
-        shader.shared("b_tile", self.vector, tiling.b_vectors)
+        shader, tiling, vector = self.shader, self.tiling, self.tile_vector
+        shader.shared("a_tile", scalar_type(self.tile_dtype), tiling.a_scalars)
+        shader.shared("b_tile", vector, tiling.b_vectors)
         self._define_loads()
-        self._define_finish()
-        grid = (self.batches, ir.ceil_div(self.rows, tiling.rows), ir.ceil_div(self.columns, tiling.columns))
-        with shader.main(ir.product(grid)):
-            batch, tile_row, tile_column = ir.unflatten(ir.variable("group", ir.product(grid)), grid)
-            shader.line(f"int batch = {shader.value(batch)};")
-            shader.line(f"int first_row = {shader.value(tile_row * tiling.rows)};")
-            shader.line(f"int first_quad = {shader.value(tile_column * self.b_pitch)};")
+        with self.each_tile():
             self._place_thread()
             for i, j in self.sums:
-                shader.line(f"{self.vector} sum{i}_{j} = {self.vector}({shader.literal(0, self.dtype)});")
+                shader.line(f"{vector} sum{i}_{j} = {vector}({shader.literal(0, self.tile_dtype)});")
             self._loop()
             if tiling.slices == 1:
                 self._finish()
             else:
                 self._finish_slices()
-        flops = 2 * self.step.output.size * self.depth
-        return shader.launch(flops)
+        return self.done()
 
     def _row(self, i: int | str) -> str:
         """Code for a thread's `i`th row. Its rows come in runs of four, which it reads from the tile as one vector."""
@@ -92,69 +87,42 @@ class _Writer:
         shader.line(f"int across = {shader.value(column * width + near)};")
 
     def _define_loads(self) -> None:
-        shader, step, tiling = self.shader, self.step, self.tiling
+        shader, tiling, each = self.shader, self.tiling, self.per_level
         start = ir.variable("turn", self.turns) * tiling.depth
 
-        def within_depth(k: Expr, element: Expr) -> Expr:
-            return ir.apply("where", k < self.depth, element, 0)
+        def give(elements: list[ir.Expr]) -> None:
+            if each > 1:
+                shader.line(f"return ivec4({self.packed(elements)});")
+            else:
+                shader.line(f"return {shader.quad([ir.cast(signed(x), self.tile_dtype) for x in elements])};")
 
-        with shader.block(f"{self.vector} load_a(int batch, int row, int turn, int quad)"):
-            row, quad = ir.variable("row", self.rows), ir.variable("quad", tiling.depth // 4)
-            ks = [start + quad * 4 + lane for lane in range(4)]
-            shader.line(
-                f"return {shader.quad([within_depth(k, step.read(self.source.a, (*self.batch, row, k))) for k in ks])};"
-            )
+        with shader.block(f"{self.tile_vector} load_a(int batch, int row, int turn, int quad)"):
+            row, first = ir.variable("row", self.rows), start + ir.variable("quad", tiling.depth // 4) * 4
+            give([self.a_at(row, first * each + n) for n in range(4 * each)])
         shader.line("")
-        with shader.block(f"{self.vector} load_b(int batch, int quad, int turn, int level)"):
-            k, quad = start + ir.variable("level", tiling.depth), ir.variable("quad", self.quads)
-            elements = [step.read(self.source.b, (*self.batch, k, quad * 4 + lane)) for lane in range(4)]
-            shader.line(f"return {shader.quad([within_depth(k, element) for element in elements])};")
+        with shader.block(f"{self.tile_vector} load_b(int batch, int quad, int turn, int level)"):
+            level, quad = start + ir.variable("level", tiling.depth), ir.variable("quad", self.quads)
+            give([self.b_at(level * each + n, quad * 4 + lane) for lane in range(4) for n in range(each)])
         shader.line("")
 
-    def _define_finish(self) -> None:
-        """Print `finish`, which stores a vector of sums, and `complete`, for an epilogue that loads a residual."""
-        shader, tiling, vector = self.shader, self.tiling, self.vector
-        sums = lanes_of("sum", self.dtype)
-
-        @contextlib.contextmanager
-        def function(start: str) -> Iterator[list[tuple[Expr, ...]]]:
-            with shader.block(f"{start}(int batch, int any_row, int any_quad, {vector} sum)"):
-                # Past the edge a thread has computed the last row or column again, so it can store without a branch.
-                row = shader.index("row", self._clamped("any_row", self.rows, tiling.rows), self.rows)
-                quad = shader.index("quad", self._clamped("any_quad", self.quads, self.b_pitch), self.quads)
-                outer = (row, *self.batch) if self.source.rows_first else (*self.batch, row)
-                yield [(*outer, quad * 4 + lane) for lane in range(4)]
-            shader.line("")
-
-        if self.loads_first:
-            with function(f"{vector} complete") as indices:
-                shader.line(f"return {shader.quad(list(map(self.step.result, indices, sums)))};")
-        with function("void finish") as indices:
-            (shader.put_quad if self.loads_first else shader.store_quad)(indices, sums)
+    def _as_sums(self, code: str) -> str:
+        return code if self.tile_vector == self.vector else self.shader.let(self.vector, f"{self.vector}({code})")
 
     def _finish(self) -> None:
-        calls = [
-            (f"sum{i}_{j}", f"batch, {self._row(i)}, first_quad + across + {j * self.across}") for i, j in self.sums
-        ]
-        if self.loads_first:
-            self.shader.line("// A compiler may not move a load above a store, and each would then wait in turn.")
-            self.shader.line("\n".join(f"{name} = complete({place}, {name});" for name, place in calls))
-        self.shader.line("\n".join(f"finish({place}, {name});" for name, place in calls))
-
-    def _clamped(self, code: str, extent: ir.Size, tile: int) -> str:
-        return code if ir.known_factor(extent) % tile == 0 else f"min({code}, {self.shader.size(extent - 1)})"
+        quads = [f"first_quad + across + {j * self.across}" for j in range(self.tiling.thread_columns // 4)]
+        self.finish([(self._as_sums(f"sum{i}_{j}"), self._row(i), quads[j]) for i, j in self.sums])
 
     def _shares(self) -> list[_Share]:
         shader, tiling = self.shader, self.tiling
         shares = []
         for n, (y, x) in enumerate(places_in_tile(tiling.rows, tiling.depth // 4, tiling.threads)):
-            row = shader.let("int", self._clamped(f"first_row + {shader.value(y)}", self.rows, tiling.rows))
+            row = shader.let("int", self.clamped(f"first_row + {shader.value(y)}", self.rows, tiling.rows))
             # A is stored transposed, so that a thread reads all its rows at one depth together.
             at = shader.value(x * tiling.a_pitch + y)
             stores = [f"a_tile[{at} + {k * tiling.rows}] = next_a{n}.{lane};" for k, lane in enumerate(LANES)]
             shares.append(_Share(f"next_a{n}", f"load_a(batch, {row}, {{turn}}, {shader.value(x)})", stores))
         for n, (y, x) in enumerate(places_in_tile(tiling.depth, self.b_pitch, tiling.threads)):
-            quad = shader.let("int", self._clamped(f"first_quad + {shader.value(x)}", self.quads, self.b_pitch))
+            quad = shader.let("int", self.clamped(f"first_quad + {shader.value(x)}", self.quads, self.b_pitch))
             stores = [f"b_tile[{shader.value(y * self.b_pitch + x)}] = next_b{n};"]
             shares.append(_Share(f"next_b{n}", f"load_b(batch, {quad}, {{turn}}, {shader.value(y)})", stores))
         return shares
@@ -164,7 +132,7 @@ class _Writer:
 
         def fetch(turn: str, declare: bool = True) -> None:
             for share in shares:
-                shader.line(f"{f'{self.vector} ' * declare}{share.name} = {share.load.format(turn=turn)};")
+                shader.line(f"{f'{self.tile_vector} ' * declare}{share.name} = {share.load.format(turn=turn)};")
 
         if self.prefetches:
             fetch("0")
@@ -189,11 +157,12 @@ class _Writer:
             with shader.block(""):
                 for i in range(tiling.thread_rows):
                     place = k // 4 * tiling.a_pitch + k % 4 * tiling.rows + i // 4 * 4 * self.down + i % 4
-                    shader.line(f"{scalar_type(self.dtype)} a{i} = a_tile[a_at + {place}];")
+                    shader.line(f"{scalar_type(self.tile_dtype)} a{i} = a_tile[a_at + {place}];")
                 for j in range(tiling.thread_columns // 4):
-                    shader.line(f"{self.vector} b{j} = b_tile[b_at + {k * self.b_pitch + j * self.across}];")
+                    shader.line(f"{self.tile_vector} b{j} = b_tile[b_at + {k * self.b_pitch + j * self.across}];")
                 for i, j in self.sums:
-                    shader.line(f"sum{i}_{j} += a{i} * b{j};")
+                    dots = ", ".join(f"dotPacked4x8EXT(a{i}, b{j}.{lane})" for lane in LANES)
+                    shader.line(f"sum{i}_{j} += {f'ivec4({dots})' if self.per_level > 1 else f'a{i} * b{j}'};")
 
     def _finish_slices(self) -> None:
         """Print the end of sliced-K: the slices' sums are added through B's shared tile, four vectors at a time."""
@@ -213,4 +182,4 @@ class _Writer:
                     self._row(f"(n + {first}) / {per_row}"),
                     f"first_quad + across + (n + {first}) % {per_row} * {self.across}",
                 )
-                shader.line(f"finish(batch, {row}, {quad}, {total});")
+                shader.line(f"finish(batch, {row}, {quad}, {self._as_sums(total)});")

@@ -12,7 +12,12 @@ from glinfer import tensor as T
 from glinfer.backend import Step
 from glinfer.codegen import loop_iterations
 from glinfer.ir import Expr, Reduce, Size, Tensor
-from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, largest_workgroup, power_of_two_up_to
+from glinfer_wgpu_gl._compile.kernels.workgroup import (
+    combine_across,
+    is_contiguous,
+    largest_workgroup,
+    power_of_two_up_to,
+)
 from glinfer_wgpu_gl._compile.shader import Launch, Shader
 from glinfer_wgpu_gl._compile.variants import Ladder, Rewritten, Switch, Work
 from glinfer_wgpu_gl._target import MAX_ITERATIONS, Target
@@ -149,8 +154,7 @@ def _lay_out(step: Step, target: Target) -> _Layout:
     shape, terms = step.output.shape, ir.product(source.extents)
     results, wanted = step.output.size, target.limits.cores * _THREADS_PER_CORE
     is_small = ir.upper_bound(results * terms) < 4096
-    largest = max(ir.loads(source.body), key=lambda load: ir.hint(load.value.size), default=None)
-    along_terms = ir.hint(terms) >= 16 and _is_contiguous(largest, [i for i in source.inner if i.args][-1])
+    along_terms = ir.hint(terms) >= 16 and is_contiguous(source.body, [i for i in source.inner if i.args][-1])
     budget = 1 if is_small else _UNROLLED_NODES // len(ir.walk(source.body))
     lanes = row = unrolled = 1
     if along_terms:
@@ -182,13 +186,3 @@ def _lay_out(step: Step, target: Target) -> _Layout:
     # Two passes keep the terms within 32 times the limit.
     least = power_of_two_up_to(ir.ceil_div(terms, _most_turns(source)), 32)
     return _Layout(lanes, row, unrolled, ir.maximum(team * ir.at_most(8, turns), least), along_terms)
-
-
-def _is_contiguous(load: Expr | None, axis: Expr) -> bool:
-    """Whether a step along an axis moves a load to its neighbour in memory, or within one packed word."""
-    if load is None:
-        return False
-    for term, factor in ir.terms_of(ir.flatten(load.args, load.value.shape)):
-        if ir.same_size(factor, 1) and axis.args[0] in set(ir.walk(term)):
-            return True
-    return False

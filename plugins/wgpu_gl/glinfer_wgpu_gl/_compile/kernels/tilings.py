@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from glinfer.ir import Primitive, Size, Tensor
-from glinfer_wgpu_gl._target import Limits, Target
+from glinfer_wgpu_gl._target import Limits, Tuning
 
 
 class Problem(NamedTuple):
@@ -19,11 +19,6 @@ class Problem(NamedTuple):
     rows: int
     columns: int
     depth: int
-
-    @property
-    def key(self) -> str:
-        """The problem's name among the results of autotuning."""
-        return " ".join(map(str, self))
 
 
 @dataclass(frozen=True)
@@ -77,13 +72,48 @@ class Tiling:
         )
 
 
+@dataclass(frozen=True)
+class MatrixTiling:
+    """How a GEMM on matrix units is divided among workgroups, and a workgroup's tile among its subgroups."""
+
+    rows: int
+    columns: int
+    depth: int  # in halves. A turn takes twice as many bytes
+    subgroup_rows: int
+    subgroup_columns: int
+    split_k: int = 1
+
+    @property
+    def subgroups(self) -> int:
+        return self.rows // self.subgroup_rows * (self.columns // self.subgroup_columns)
+
+    @property
+    def shared_bytes(self) -> int:
+        """An upper bound, whichever way B lies. Each line of a tile is padded against bank conflicts."""
+        b = max(self.columns * (self.depth + 8), self.depth * (self.columns + 8))
+        return max(2 * (self.rows * (self.depth + 8) + b), self.subgroups * 64 * (self.subgroup_columns + 4))
+
+    def fits(self, limits: Limits, lanes: int) -> bool:
+        threads = self.subgroups * lanes
+        fetched = (self.rows + self.columns) * self.depth // 2 // threads
+        registers = 3 * self.subgroup_rows * self.subgroup_columns // 2 // lanes + fetched + 16
+        return (
+            threads <= min(limits.invocations, 256)
+            and self.shared_bytes <= limits.shared_bytes
+            and (registers <= min(limits.registers, 255) or self == MATRIX_SHAPES[-1])
+        )
+
+
+AnyTiling = Tiling | MatrixTiling
+
+
 @dataclass(frozen=True, eq=False)
 class Gemm(Primitive):
-    """A MatMul whose tiling is chosen."""
+    """A MatMul whose tiling is chosen. Bytes are summed in int32, and an unsigned one counts as 128 less."""
 
     a: Tensor
     b: Tensor
-    tiling: Tiling
+    tiling: AnyTiling
     problem: Problem
     #: Whether the result is [rows, *batch, columns], as the channels of a grouped convolution lie.
     rows_first: bool = False
@@ -92,20 +122,36 @@ class Gemm(Primitive):
         return 2 * self.a.shape[-1]
 
     def fuses_prologue(self, operand: Tensor) -> bool:
-        return operand is self.a
+        return operand is self.a and not isinstance(self.tiling, MatrixTiling)
 
 
 @dataclass(frozen=True, eq=False)
 class AnySizeGemm(Primitive):
-    """A MatMul of symbolic sizes, which has a variant for each range of them. Its fields are those of a Gemm."""
+    """A Gemm with no tiling yet. It gets a variant for each range of its sizes."""
 
     a: Tensor
     b: Tensor
+    on_matrix_units: bool
     rows_first: bool = False
 
-    flops_each, fuses_prologue = Gemm.flops_each, Gemm.fuses_prologue
+    flops_each = Gemm.flops_each
+
+    def fuses_prologue(self, operand: Tensor) -> bool:
+        return operand is self.a and not self.on_matrix_units
 
 
+MATRIX_SHAPES = (
+    MatrixTiling(128, 128, 64, 64, 32),
+    MatrixTiling(128, 128, 32, 64, 64),
+    MatrixTiling(128, 64, 64, 32, 32),
+    MatrixTiling(128, 64, 32, 64, 32),
+    MatrixTiling(64, 64, 64, 32, 32),
+    MatrixTiling(128, 32, 32, 32, 32),
+    MatrixTiling(128, 16, 32, 32, 16),
+    MatrixTiling(32, 64, 64, 16, 32),
+    MatrixTiling(16, 64, 128, 16, 16),
+    MatrixTiling(32, 32, 32, 16, 16),
+)
 SHAPES = (
     Tiling(64, 128, 16, 8, 8),
     Tiling(128, 64, 16, 8, 8),
@@ -149,61 +195,100 @@ def _predicted_microseconds(problem: Problem, tiling: Tiling, cores: int) -> Any
     return turns * (busy**2 + waiting**2) ** 0.5 + storing + adding
 
 
-def _operations(problem: Problem, tiling: Tiling) -> float:
+def _microseconds_on_matrix_units(problem: Problem, tiling: MatrixTiling, cores: int) -> Any:
+    """The same for matrix units, which wait for the tiles to pass through shared memory more than they compute."""
+    tiles = -(-problem.rows // tiling.rows) * -(-problem.columns // tiling.columns)
+    groups_per_core = -(-problem.batch * tiles * tiling.split_k // cores)
+    turns = -(-problem.depth // (tiling.split_k * tiling.depth))
+    area, copied = tiling.rows * tiling.columns, (tiling.rows + tiling.columns) * tiling.depth
+    shared_reads = area * tiling.depth * (1 / tiling.subgroup_rows + 1 / tiling.subgroup_columns)
+    busy = groups_per_core * (MATRIX_COSTS[0] * shared_reads + MATRIX_COSTS[1] * copied)
+    side_by_side = max(1, 65536 // (area + copied // 2 + 2400 * tiling.subgroups))
+    waves = -(-groups_per_core // side_by_side)
+    waiting = waves * (MATRIX_COSTS[2] + MATRIX_COSTS[3] * area * tiling.depth / tiling.subgroups)
+    partial_sums = tiling.split_k * problem.batch * problem.rows * problem.columns
+    adding = MATRIX_COSTS[4] + MATRIX_COSTS[5] * partial_sums / cores if tiling.split_k > 1 else 0
+    return turns * (busy**2 + waiting**2) ** 0.5 + groups_per_core * MATRIX_COSTS[6] * area + adding
+
+
+MATRIX_COSTS = (6e-6, 2e-5, 0.4, 3e-6, 4, 3e-4, 1e-4)
+
+
+def _operations(problem: Problem, tiling: AnyTiling) -> Any:
     """A GEMM's cost on a CPU, for each level of the depth. A load takes about as long as eight sums."""
     area = -(-problem.rows // tiling.rows) * tiling.rows * -(-problem.columns // tiling.columns) * tiling.columns
     return area * (1 + 8 / tiling.rows + 8 / tiling.columns)
 
 
-def choose_tiling(problem: Problem, target: Target) -> Tiling:
-    """A GEMM's tiling: the one that autotuning is trying, or else the one that it found, or else the most promising."""
-    candidates, tuning = _ranked(problem, target.limits), target.tuning
-    if tuning.trial is not None:
-        return candidates[min(tuning.trial, len(candidates) - 1)]
-    tuned = tuning.choices.get(problem.key)
-    return next((tiling for tiling in candidates if dataclasses.astuple(tiling) == tuned), candidates[0])
+@dataclass(frozen=True)
+class Tilings:
+    """The tilings that fit a device. `lanes` is the size of a subgroup if they are for matrix units, or else 0."""
+
+    limits: Limits
+    lanes: int = 0
+
+    def choose(self, problem: Problem, tuning: Tuning) -> AnyTiling:
+        """The tiling that autotuning is trying, or else the one that it found, or else the most promising."""
+        candidates = _ranked(self, problem)
+        if tuning.trial is not None:
+            return candidates[min(tuning.trial, len(candidates) - 1)]
+        tuned = tuning.choices.get(problem_key(problem, self.lanes > 0))
+        return next((tiling for tiling in candidates if dataclasses.astuple(tiling) == tuned), candidates[0])
+
+    def tuned(self, tuning: Tuning) -> Iterator[tuple[Problem, AnyTiling]]:
+        """The problems that autotuning has measured, each with its tiling."""
+        for key in tuning.choices:
+            problem = Problem(*map(int, key.split()[:4]))
+            if key == problem_key(problem, self.lanes > 0):
+                yield problem, self.choose(problem, tuning)
+
+    def choose_few(self, problems: Sequence[Problem]) -> list[AnyTiling]:
+        """A tiling for each of a series of problems. Each is a shader, so as few are taken as come near the best."""
+        if self.limits.is_a_cpu:
+            return [_ranked(self, problems[len(problems) // 2])[0]] * len(problems)
+        candidates = _candidates(self, min(problem.depth for problem in problems))
+        sizes = Problem(*np.array(problems, np.float64).T)
+        costs = np.array([self.cost(sizes, tiling) for tiling in candidates]) + _LAUNCH_MICROSECONDS
+        losses = costs / costs.min(axis=0)
+        taken, so_far = list[int](), np.full(len(problems), np.inf)
+        while so_far.max() > _TOLERATED_LOSS and len(taken) < _MOST_TILINGS:
+            with_each = np.minimum(losses, so_far)
+            taken.append(int(np.argmin((np.maximum(with_each, 1.02) ** 4).sum(axis=1))))
+            so_far = with_each[taken[-1]]
+        return [candidates[taken[n]] for n in losses[taken].argmin(axis=0)]
+
+    def cost(self, problem: Problem, tiling: AnyTiling) -> Any:
+        if self.limits.is_a_cpu:
+            return _operations(problem, tiling)
+        if isinstance(tiling, MatrixTiling):
+            return _microseconds_on_matrix_units(problem, tiling, self.limits.cores)
+        return _predicted_microseconds(problem, tiling, self.limits.cores)
 
 
-@functools.lru_cache(256)
-def choose_few_tilings(problems: tuple[Problem, ...], limits: Limits) -> list[Tiling]:
-    """A tiling for each of a series of problems. Each different one is a shader, so as few are taken as come close."""
-    if limits.is_a_cpu:
-        return [_ranked(problems[len(problems) // 2], limits)[0]] * len(problems)
-    candidates = _candidates(min(problem.depth for problem in problems), limits)
-    sizes = Problem(*np.array(problems, np.float64).T)
-    costs = np.array([_predicted_microseconds(sizes, tiling, limits.cores) for tiling in candidates])
-    costs += _LAUNCH_MICROSECONDS
-    losses = costs / costs.min(axis=0)
-    taken, so_far = list[int](), np.full(len(problems), np.inf)
-    while so_far.max() > _TOLERATED_LOSS and len(taken) < _MOST_TILINGS:
-        with_each = np.minimum(losses, so_far)
-        taken.append(int(np.argmin((np.maximum(with_each, 1.02) ** 4).sum(axis=1))))
-        so_far = with_each[taken[-1]]
-    return [candidates[taken[n]] for n in losses[taken].argmin(axis=0)]
-
-
-def tuned_tilings(target: Target) -> Iterator[tuple[Problem, Tiling]]:
-    """The problems that autotuning has measured, each with its tiling."""
-    for key in target.tuning.choices:
-        problem = Problem(*map(int, key.split()))
-        yield problem, choose_tiling(problem, target)
+def problem_key(problem: Problem, on_matrix_units: bool) -> str:
+    """A problem's name among the results of autotuning."""
+    return " ".join(map(str, problem)) + " on matrix units" * on_matrix_units
 
 
 @functools.lru_cache(1024)
-def _ranked(problem: Problem, limits: Limits) -> list[Tiling]:
-    """The tilings that fit, the most promising first."""
-    if limits.is_a_cpu:
-        return sorted(SHALLOW_SHAPES, key=lambda tiling: _operations(problem, tiling))
-    return sorted(_candidates(problem.depth, limits), key=lambda x: _predicted_microseconds(problem, x, limits.cores))
+def _ranked(tilings: Tilings, problem: Problem) -> list[AnyTiling]:
+    """The most promising first."""
+    return sorted(_candidates(tilings, problem.depth), key=functools.partial(tilings.cost, problem))
 
 
 @functools.lru_cache(256)
-def _candidates(depth: int, limits: Limits) -> list[Tiling]:
-    is_tight = any(shape.registers() > limits.registers for shape in SHAPES)
+def _candidates(tilings: Tilings, depth: int) -> list[AnyTiling]:
+    limits, shapes = tilings.limits, list[AnyTiling]()
+    if limits.is_a_cpu:
+        return [*MATRIX_SHAPES[-1:]] if tilings.lanes else [*SHALLOW_SHAPES]
+    if tilings.lanes:
+        shapes += [shape for shape in MATRIX_SHAPES if shape.fits(limits, tilings.lanes)]
+    else:
+        is_tight = any(shape.registers() > limits.registers for shape in SHAPES)
+        shapes += [shape for shape in SHAPES + LEAN_SHAPES * is_tight if shape.fits(limits)]
     return [
         dataclasses.replace(shape, split_k=split_k)
-        for shape in SHAPES + LEAN_SHAPES * is_tight
-        if shape.fits(limits)
+        for shape in shapes
         for split_k in _SPLIT_K
         if split_k == 1 or depth >= 2 * split_k * shape.depth
     ]

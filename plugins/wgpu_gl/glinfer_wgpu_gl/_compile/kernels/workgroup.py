@@ -25,10 +25,17 @@ def largest_workgroup(limits: Limits) -> int:
     return min(256, 1 << (limits.invocations.bit_length() - 1))
 
 
-def places_in_tile(height: int, width: int, threads: int) -> list[tuple[Expr, ...]]:
+def places_in_tile(height: int, width: int, threads: int, name: str = "thread") -> list[tuple[Expr, ...]]:
     """The row and column of each vector that a thread copies into a tile. Spare threads copy one a second time."""
-    thread, count = ir.variable("thread", threads), height * width
+    thread, count = ir.variable(name, threads), height * width
     return [ir.unflatten((thread + n) % count, (height, width)) for n in range(0, count, threads)]
+
+
+def is_contiguous(element: Expr, axis: Expr) -> bool:
+    """Whether a step along an axis moves an element's largest load to its neighbour, or within one packed word."""
+    load = max(ir.loads(element), key=lambda load: ir.hint(load.value.size), default=None)
+    terms = [] if load is None else ir.terms_of(ir.flatten(load.args, load.value.shape))
+    return any(ir.same_size(factor, 1) and axis.args[0] in set(ir.walk(term)) for term, factor in terms)
 
 
 def combine_across(

@@ -1,0 +1,232 @@
+"""The GEMV kernel for 4-bit and 8-bit weights: a few rows of activations, times a matrix that is read once.
+
+A workgroup copies a slab of the rows into shared memory. Teams of threads each take a few of the matrix's columns, and
+a thread takes 16 bytes of each of those at a time.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from glinfer import dtypes, ir
+from glinfer.backend import Step
+from glinfer.ir import Constant, Expr, Primitive, Size, Tensor
+from glinfer_wgpu_gl._compile.kernels.quantized import Quantized, quantized
+from glinfer_wgpu_gl._compile.kernels.workgroup import largest_workgroup, places_in_tile, power_of_two
+from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, is_a_run
+from glinfer_wgpu_gl._compile.variants import Ladder, Switch, Work
+from glinfer_wgpu_gl._format import Format
+from glinfer_wgpu_gl._target import Limits, Target
+
+MOST_ROWS = 4
+_MANTISSA = 23
+STYLE: dict[str, int] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedGemv(Primitive):
+    """A MatMul of a few rows by a matrix that `suits`."""
+
+    a: Tensor
+    b: Tensor
+
+    def flops_each(self) -> Size:
+        return 2 * self.a.shape[-1]
+
+
+class _Layout(NamedTuple):
+    threads: int
+    team: int
+    columns: int  # for each team
+    turns: int  # the blocks of each column that a thread takes in a slab
+
+
+def suits(b: Tensor) -> bool:
+    """Whether a matrix is quantized, with each column in whole blocks of 16 bytes, and one scale for each word."""
+    if b.ndim != 2 or b.depends or b.dtype.kind != "f":
+        return False
+    parts = quantized(b[ir.variables(b.shape)])
+    if parts is None or parts.scale is None or not isinstance(source := parts.level.value.source, Constant):
+        return False
+    bits = Format.narrow(source.dtype).bits
+    if bits not in (4, 8) or b.shape[0] * bits % 128 or not dtypes.is_integer(source.dtype):
+        return False
+    block = _block_of(parts, ir.variables(b.shape), bits, ir.variable("block", b.shape[0] * bits // 128))
+    words = [block[n : n + 32 // bits] for n in range(0, len(block), 32 // bits)]
+    shares_scales = all(x.scale is word[0].scale and x.zero is word[0].zero for word in words for x in word)
+    return shares_scales and is_a_run([x.level for x in block])
+
+
+def _block_of(parts: Quantized, axes: tuple[Expr, ...], bits: int, block: Expr) -> list[Quantized]:
+    """The weights in one block of the column `axes[1]`."""
+    ks = (block * (128 // bits) + n for n in range(128 // bits))
+    return [Quantized(*(ir.substitute(x, axes[:1], [k]) for x in parts if x is not None)) for k in ks]
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    return Tensor((a.shape[0], b.shape[1]), a.dtype, QuantizedGemv(a, b))
+
+
+def build(step: Step, target: Target) -> Work:
+    return Switch(
+        [Ladder(step.primitive.a.shape[0], [1])],
+        lambda rows: min(rows, MOST_ROWS),
+        lambda rows: _Writer(step, rows, target.limits).launch(),
+    )
+
+
+class _Writer:
+    def __init__(self, step: Step, rows: int, limits: Limits) -> None:
+        self.step, self.rows = step, rows
+        self.depth, self.columns = map(int, step.primitive.b.shape)
+        self.axes = ir.variable("k", self.depth), ir.variable("column", self.columns)
+        parts = quantized(step.read(step.primitive.b, self.axes))
+        assert parts is not None
+        self.parts, self.stored = parts, Format.narrow(parts.level.value.source.dtype)
+        self.quads = 32 // self.stored.bits  # of activations, for one block
+        self.blocks = self.depth // (4 * self.quads)
+        self.layout = layout = self._lay_out(limits)
+        self.slab, self.teams = layout.team * layout.turns, layout.threads // layout.team
+        self.pitch = self.slab | 1
+        self.sums = [(row, n) for row in range(rows) for n in range(layout.columns)]
+        self.shader = Shader(step, layout.threads)
+
+    def _lay_out(self, limits: Limits) -> _Layout:
+        if limits.is_a_cpu:
+            return _Layout(32, 4, 1, 1)
+        threads = STYLE.get("threads") or largest_workgroup(limits)
+        most_blocks = (min(limits.shared_bytes, 1 << 15) - 20 * threads) // (self.rows * self.quads * 16) - 1
+        team = min(STYLE.get("team", 32), power_of_two(self.blocks), power_of_two(most_blocks + 1) // 2)
+        # More columns share each read of the activations, but every core needs a few workgroups.
+        fills = self.columns >= 8 * limits.cores * threads // team
+        columns = STYLE.get("columns") or (4 if fills and limits.registers > 64 else 2)
+        turns = min(max(STYLE.get("loads", 8) // columns // self.rows, 1), most_blocks // team, -(-self.blocks // team))
+        return _Layout(threads, team, columns, turns if limits.registers > 64 else 1)
+
+    def launch(self) -> Launch:
+        shader, (_, team, each, turns) = self.shader, self.layout
+        shader.shared("slab", "vec4", self.rows * self.quads * self.pitch)
+        self._define_functions()
+        with shader.main(-(-self.columns // (self.teams * each))):
+            shader.line(f"int member = thread & {team - 1};")
+            shader.line(f"int first = (group * {self.teams} + (thread >> {team.bit_length() - 1}u)) * {each};")
+            shader.line("\n".join(f"int column{n} = min(first + {n}, {self.columns - 1});" for n in range(each)))
+            shader.line("\n".join(f"float sum{row}_{n} = 0.0;" for row, n in self.sums))
+            with shader.block(f"for (int start = 0; start < {self.blocks}; start += {self.slab})"):
+                shader.line("// The weights are on their way while the activations are copied.")
+                fetched = [self._fetch(turn) for turn in range(turns)]
+                self._copy_slab()
+                for turn, weights in enumerate(fetched):
+                    with shader.block(f"if (start + member + {turn * team} < {self.blocks})"):
+                        self._multiply(turn, weights)
+                shader.line("barrier();")
+            self._finish()
+        return shader.launch(2 * self.step.output.size * self.depth)
+
+    def _define_functions(self) -> None:
+        shader, a = self.shader, self.step.primitive.a
+        with shader.block("vec4 load_a(int any_row, int any_quad)"):
+            row = shader.index("row", f"min(any_row, {shader.size(a.shape[0] - 1)})", a.shape[0])
+            quad = shader.index("quad", f"min(any_quad, {self.depth // 4 - 1})", self.depth // 4)
+            shader.line(f"return {shader.quad([self.step.read(a, (row, quad * 4 + lane)) for lane in range(4)])};")
+        shader.line("")
+
+    def _fetch(self, turn: int) -> list[tuple[str, list[tuple[str, Expr]]]]:
+        """For each column: the variable that holds its block, and for each word there its scale and its zero point."""
+        shader, bits = self.shader, self.stored.bits
+        code = f"min(start + member + {turn * self.layout.team}, {self.blocks - 1})"
+        block = _block_of(self.parts, self.axes, bits, shader.index(f"block{turn}", code, self.blocks))
+        fetched = []
+        for n in range(self.layout.columns):
+
+            def own(x: Expr | None, n: int = n) -> Expr:
+                assert x is not None
+                return ir.substitute(x, self.axes[1:], [ir.variable(f"column{n}", self.columns)])
+
+            name = shader.let("uvec4", shader.raw([own(x.level) for x in block]))
+            fetched.append((name, [(shader.value(own(x.scale)), own(x.zero)) for x in block[:: 32 // bits]]))
+        return fetched
+
+    def _copy_slab(self) -> None:
+        """Each of a block's vectors has a line of its own, so that neighbouring threads read neighbours."""
+        shader = self.shader
+        with shader.block(""):
+            for row in range(self.rows):
+                for block, quad in places_in_tile(self.slab, self.quads, self.layout.threads):
+                    place, source = (quad + row * self.quads) * self.pitch + block, block * self.quads + quad
+                    shader.line(
+                        f"slab[{shader.value(place)}] = load_a({row}, start * {self.quads} + {shader.value(source)});"
+                    )
+        shader.line("barrier();")
+
+    def _multiply(self, turn: int, weights: list[tuple[str, list[tuple[str, Expr]]]]) -> None:
+        shader, per_word = self.shader, self.quads // 4
+        shader.line("\n".join(f"float part{row}_{n} = 0.0;" for row, n in self.sums))
+        for word, quad in itertools.product(range(4), range(per_word)):
+            with shader.block(""):
+                for row in range(self.rows):
+                    line = row * self.quads + word * per_word + quad
+                    shader.line(f"vec4 x{row} = slab[member + {line * self.pitch + turn * self.layout.team}];")
+                for n, (block, scales) in enumerate(weights):
+                    scale, zero = scales[word]
+                    shader.line(f"vec4 w{n} = {self._centred(f'{block}.{LANES[word]}', quad, zero)};")
+                    is_last = quad == per_word - 1 and (word == 3 or scales[word + 1][0] != scale)
+                    for row in range(self.rows):
+                        shader.line("\n".join(f"part{row}_{n} += w{n}.{lane} * x{row}.{lane};" for lane in LANES))
+                        if is_last:
+                            shader.line(f"sum{row}_{n} += part{row}_{n} * {scale};\npart{row}_{n} = 0.0;")
+
+    def _centred(self, word: str, quad: int, zero: Expr) -> str:
+        """Code for four levels less their zero point.
+
+        A level is left where it lies in its word, under an exponent that makes its lowest bit worth 1. That is exact,
+        and most GPUs convert an integer more slowly.
+        """
+        shader, bits = self.shader, self.stored.bits
+        bias = 0 if dtypes.integer_range(self.stored.dtype)[0] == 0 else 1 << bits - 1
+        if bias:
+            word = f"({word} ^ {sum(bias << n for n in range(0, 32, bits))}u)"
+        starts = [(4 * quad + lane) * bits for lane in range(4)]
+        fields = ", ".join(word if start < 16 else f"{word} >> 16u" for start in starts)
+        masks = ", ".join(f"{(1 << bits) - 1 << start % 16}u" for start in starts)
+        exponents = ", ".join(f"{127 + _MANTISSA - start % 16 << _MANTISSA}u" for start in starts)
+        is_whole = (zero.op == "cast" and zero.args[0].dtype.itemsize == 1) or (
+            zero.op == "const" and zero.value in range(-256, 256)
+        )
+        taken = bias + (float(zero.value) if zero.op == "const" and is_whole else 0)
+        offsets = f"vec4({', '.join(repr(2.0 ** (_MANTISSA - start % 16) + taken) for start in starts)})"
+        levels = f"uintBitsToFloat((uvec4({fields}) & uvec4({masks})) | uvec4({exponents}))"
+        if is_whole:
+            return f"{levels} - " + (offsets if zero.op == "const" else f"({offsets} + vec4({shader.value(zero)}))")
+        fields = ", ".join(f"{word} >> {start}u" for start in starts)
+        return f"vec4(uvec4({fields}) & uvec4({(1 << bits) - 1}u)) - vec4({shader.value(zero + float(bias))})"
+
+    def _finish(self) -> None:
+        """Add up each team's sums through shared memory. A thread then stores four neighbouring results."""
+        shader, (_, team, each, _), quads = self.shader, self.layout, self.teams * self.layout.columns // 4
+        shader.shared("sums", "float", self.teams * each * (team + 1))
+        shader.shared("totals", "float", self.teams * each)
+        for row in range(self.rows):
+            for n in range(each):
+                shader.line(f"sums[(thread / {team} * {each} + {n}) * {team + 1} + member] = sum{row}_{n};")
+            shader.line("barrier();")
+            with shader.block(f"if (thread < {self.teams * each})"):
+                shader.line(f"int at = thread * {team + 1};")
+                shader.line(f"totals[thread] = {_pairwise([f'sums[at + {n}]' for n in range(team)])};")
+            shader.line("barrier();")
+            count, all_quads = self.step.output.shape[0], -(-self.columns // 4)
+            with shader.block(
+                f"if (thread < {quads} && group * {quads} + thread < {all_quads} && {row} < {shader.size(count)})"
+            ):
+                own = shader.index("row", str(row), count)
+                quad = shader.index("quad", f"group * {quads} + thread", all_quads)
+                totals = [
+                    ir.placeholder(shader.let("float", f"totals[4 * thread + {lane}]"), dtypes.FLOAT32)
+                    for lane in range(4)
+                ]
+                shader.store_quad([(own, quad * 4 + lane) for lane in range(4)], totals)
+
+
+def _pairwise(terms: list[str]) -> str:
+    half = len(terms) // 2
+    return f"({_pairwise(terms[:half])} + {_pairwise(terms[half:])})" if half else terms[0]

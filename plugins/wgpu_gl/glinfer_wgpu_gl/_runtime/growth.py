@@ -1,0 +1,48 @@
+"""Decides whether a run can write a decoder's new positions after its cache, in the cache's own buffers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from glinfer.dtypes import Array
+from glinfer.program import evaluator
+from glinfer_wgpu_gl._program import Program
+from glinfer_wgpu_gl._runtime.driver import Driver
+from glinfer_wgpu_gl._runtime.memory import BufferTensor, lies_as
+
+
+class InPlaceGrowth:
+    def __init__(self, program: Program, driver: Driver) -> None:
+        self._program, self._driver = program, driver
+        #: The positions of the outputs that may grow.
+        self.outputs = {growth.present for growth in program.growths}
+        flags = dict(growth.flags for growth in program.growths if growth.flags)
+        self._flags, self._sizes_at = list(flags), evaluator(flags.values())
+
+    def in_place(
+        self, inputs: Sequence[object], shapes: Sequence[tuple[int, ...]], keep: Sequence[bool]
+    ) -> dict[int, BufferTensor]:
+        """Each growing output in the buffer of its past, whose room it then claims. It is all of them, or none."""
+        grown: dict[int, BufferTensor] = {}
+        for growth in self._program.growths:
+            past, shape = inputs[growth.past], shapes[growth.present]
+            if not (keep[growth.present] and lies_as(past, self._program.inputs[growth.past], self._driver)):
+                return {}
+            axis, room = past.leading_axis, past.room
+            if (
+                room is None
+                or room.used != past.shape[axis]
+                or past.format.nbytes(math.prod(shape)) > past.buffer.nbytes
+            ):
+                return {}
+            present = grown[growth.present] = BufferTensor(
+                self._driver, past.buffer, shape, past.dtype, past.format, axis
+            )
+            present.room, room.used = room, shape[axis]
+        return grown
+
+    def flags(self, symbols: tuple[int, ...]) -> dict[int, Array]:
+        """An array to read each tensor of flags into."""
+        sizes = zip(self._flags, self._sizes_at(*symbols), strict=True)
+        return {tensor: np.empty(size, np.uint32) for tensor, size in sizes if size}
