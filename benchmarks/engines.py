@@ -14,7 +14,7 @@ Run = Callable[[], np.ndarray]
 def glinfer_run(case: Case, folder: Path, **options) -> Run:
     import glinfer
 
-    session = glinfer.InferenceSession(folder / f"{case.network}.onnx", host_fallback=False, **options)
+    session = glinfer.InferenceSession(case.path(folder), host_fallback=False, **options)
     feeds = case.feeds()
 
     def run() -> np.ndarray:
@@ -51,7 +51,7 @@ def onnxruntime_session(path: Path, sizes: dict[str, int], webgpu: dict[str, str
 
 
 def _session_for(case: Case, folder: Path, webgpu: dict[str, str] | None):
-    return onnxruntime_session(folder / f"{case.network}.onnx", {"batch": case.batch, "size": case.size}, webgpu)
+    return onnxruntime_session(case.path(folder), {"batch": case.batch, "size": case.size}, webgpu)
 
 
 def onnxruntime_run(case: Case, folder: Path, webgpu: dict[str, str] | None = None) -> Run:
@@ -64,7 +64,7 @@ def captured_webgpu_run(case: Case, folder: Path) -> Run:
     from onnxruntime import OrtValue
 
     session, feeds = _session_for(case, folder, {"enableGraphCapture": "1"}), case.feeds()
-    result = np.empty_like(np.load(folder / f"{case}.npy"))
+    result = np.empty_like(np.load(case.reference(folder)))
     memory = webgpu_device().memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
     arrays = [*feeds.values(), result]
     *inputs, output = (OrtValue.ortvalue_from_shape_and_type(x.shape, x.dtype, memory_info=memory) for x in arrays)
@@ -92,21 +92,19 @@ def full_precision_torch():
     return torch
 
 
-@functools.cache
-def _torch_module(network: str, folder: Path):
-    model = networks.module(network)
-    model.load_state_dict(full_precision_torch().load(folder / f"{network}.pt"))
-    return model.cuda()
-
-
-def torch_run(case: Case, folder: Path) -> Run:
-    torch, model = full_precision_torch(), _torch_module(case.network, folder)
-    inputs = list(map(torch.from_numpy, case.feeds().values()))
-    return lambda: model(*(x.cuda() for x in inputs)).cpu().numpy()
+def _torch_function(case: Case, folder: Path):
+    """The network on the GPU. In float16 its inputs and its output stay float32, as in the converted model."""
+    torch, model = full_precision_torch(), networks.module(case.network)
+    model.load_state_dict(torch.load(folder / f"{case.network}.pt"))
+    model = model.cuda()
+    if case.form != "float16":
+        return model
+    model.half()
+    return lambda *inputs: model(*(x.half() if x.is_floating_point() else x for x in inputs)).float()
 
 
 def torch_graph_run(case: Case, folder: Path) -> Run:
-    torch, model = full_precision_torch(), _torch_module(case.network, folder)
+    torch, model = full_precision_torch(), _torch_function(case, folder)
     inputs = list(map(torch.from_numpy, case.feeds().values()))
     fixed, graph = [x.cuda() for x in inputs], torch.cuda.CUDAGraph()
     model(*fixed)
@@ -122,14 +120,11 @@ def torch_graph_run(case: Case, folder: Path) -> Run:
     return run
 
 
-#: The first gives the reference outputs.
 ENGINES: dict[str, Callable[[Case, Path], Run]] = {
-    "cpu": onnxruntime_run,
+    "vulkan": functools.partial(glinfer_run, backend="vulkan"),
     "gl": functools.partial(glinfer_run, backend="gl"),
     "wgpu": functools.partial(glinfer_run, backend="wgpu"),
-    "gl-float16": functools.partial(glinfer_run, backend="gl", precision="float16"),
     "webgpu": functools.partial(onnxruntime_run, webgpu={}),
     "webgpu-capture": captured_webgpu_run,
-    "torch": torch_run,
     "torch-graph": torch_graph_run,
 }

@@ -1,5 +1,6 @@
 """What is measured. Each function runs in a process of its own, and returns plain data."""
 
+import dataclasses
 import importlib.metadata
 import math
 import os
@@ -8,12 +9,12 @@ import time
 from pathlib import Path
 
 import engines
+import generation
 import numpy as np
-from networks import DECODER_HEADS, DECODER_LAYERS, Case
+from networks import Case
 
 TOLERANCE = 1e-4
 PRODUCT_SIDE = 4096
-CACHED_TOKENS, DECODED_TOKENS = 64, 128
 
 
 def versions() -> dict:
@@ -40,56 +41,57 @@ _prepared: list[engines.Run] = []
 def prepare(engine: str, case: Case, folder: Path) -> dict:
     """Open a case and run it once, for `warm_run` to time later in this process."""
     _prepared.append(engines.ENGINES[engine](case, folder))
-    first = _prepared[-1]()
-    if engine == "cpu":
-        np.save(folder / f"{case}.npy", first)
+    _prepared[-1]()
     return {}
+
+
+def save_reference(case: Case, folder: Path) -> None:
+    np.save(case.reference(folder), engines.onnxruntime_run(dataclasses.replace(case, form=""), folder)())
 
 
 def warm_run(engine: str, case: Case, folder: Path, warming: float) -> dict:
     run = _prepared[-1]
-    if engine == "cpu":
-        return {"ms": median_ms(run, 0.2)}
     median_ms(run, warming)
-    result = {"ms": median_ms(run), "error": relative_error(run(), np.load(folder / f"{case}.npy"))}
-    if not result["error"] <= TOLERANCE and "float16" not in engine:
+    result = {"ms": median_ms(run), "error": relative_error(run(), np.load(case.reference(folder)))}
+    if not result["error"] <= TOLERANCE and "float16" not in engine and not case.form:
         return {"failed": f"its relative error is {result['error']:.1e}"}
     return result | (_resources(run) if hasattr(run, "session") else {})
 
 
 def _resources(run) -> dict:
-    """The peak of device memory, the least that the schedule could need, and its arithmetic."""
+    """The peak of device memory, and the least that the schedule could need."""
     context, plans = run.session._context, []
-    context.watcher = lambda plan, *_: plans.append(plan)
+    context.watcher = lambda plan, symbols, _: plans.append((plan.schedule, symbols))
     run()
-    (plan,) = plans
-    schedule = plan.schedule
-    alive = np.zeros(len(schedule.steps) + 2)
-    for tensor, (first, last) in schedule.lifetimes().items():
-        alive[first + 1 : last + 2] += tensor.size * tensor.dtype.itemsize
+    ((schedule, symbols),) = plans
+    lifetimes, alive = schedule.lifetimes(), np.zeros(len(schedule.steps) + 2)
+    sizes = schedule.guards.evaluator(x.size * x.dtype.itemsize for x in lifetimes)(*symbols)
+    for size, (first, last) in zip(sizes, lifetimes.values(), strict=True):
+        alive[first + 1 : last + 2] += size
     weights = {x.source.key: x.size * x.source.dtype.itemsize for x in schedule.constants}
-    dispatches = plan.stage.plan.program.dispatches
     return {
         "device": f"{run.session.device.name}, {run.session.device.driver}",
         "peak_bytes": context.device.memory()[1],
         "needed_bytes": sum(weights.values()) + alive.max(),
-        "flops": sum(d.flops for d in dispatches if schedule.steps[d.step].kernel.name != "map"),
         "dispatches": len(schedule.steps),
     }
 
 
-def first_result(engine: str, folder: Path) -> dict:
-    """Seconds from opening ResNet-50 to its first result, in a new process."""
+def first_result(engine: str, model: Case | str, folder: Path) -> dict:
+    """Seconds from opening a case, or a decoder by its name, to its first result, in a new process."""
     __import__("onnxruntime" if engine == "webgpu" else "glinfer._session")
     start = time.perf_counter()
-    engines.ENGINES[engine](Case("resnet50", 1, 224), folder)()
+    if isinstance(model, str):
+        generation.open_decoder(engine, model, folder).step(generation.CHAT[0][0])
+    else:
+        engines.ENGINES[engine](model, folder)()
     return {"seconds": time.perf_counter() - start}
 
 
-def square_product(engine: str) -> dict:
+def square_product(engine: str, dtype: str) -> dict:
     """TFLOP/s of one large product, with its operands and its result on the device."""
-    a, b = np.random.default_rng(0).standard_normal((2, PRODUCT_SIDE, PRODUCT_SIDE), dtype=np.float32)
-    if engine == "torch":
+    a, b = np.random.default_rng(0).standard_normal((2, PRODUCT_SIDE, PRODUCT_SIDE), dtype=np.float32).astype(dtype)
+    if engine == "torch-graph":
         torch = engines.full_precision_torch()
         left, right = torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()
 
@@ -105,7 +107,7 @@ def square_product(engine: str) -> dict:
         import glinfer
 
         def open_model(body: str):
-            matrix = f"float[{PRODUCT_SIDE}, {PRODUCT_SIDE}]"
+            matrix = f"{dtype.removesuffix('32')}[{PRODUCT_SIDE}, {PRODUCT_SIDE}]"
             text = f'<ir_version: 9, opset_import: ["" : 18]> g ({matrix} a, {matrix} b) => ({matrix} y) {{ {body} }}'
             return glinfer.InferenceSession(onnx.parser.parse_model(text), backend=engine, host_fallback=False)
 
@@ -116,53 +118,9 @@ def square_product(engine: str) -> dict:
             return session.run(None, feeds, keep_on_device=["y"])[0]  # a run returns when the device has finished
 
         corner = run().numpy()[:64]
-    if not relative_error(corner, a[:64] @ b) <= TOLERANCE:
+    if not relative_error(corner, a[:64].astype(float) @ b.astype(float)) <= (
+        TOLERANCE if dtype == "float32" else 1e-3
+    ):
         return {"failed": "the product is wrong"}
     median_ms(run, 0.6)
     return {"tflops": 2 * math.pow(PRODUCT_SIDE, 3) / median_ms(run) / 1e9}
-
-
-def decoding(engine: str, folder: Path) -> dict:
-    """Tokens a second with the cache on the device. The tokens are given, so that all engines do the same work."""
-    past, present = ([f"{name}{n}" for n in range(2 * DECODER_LAYERS)] for name in ("past", "present"))
-    random = np.random.default_rng(0)
-    start = list(random.standard_normal((len(past), 1, DECODER_HEADS, CACHED_TOKENS, 64), dtype=np.float32))
-    if engine in ("cpu", "webgpu"):
-        from onnxruntime import OrtValue
-
-        session = engines.onnxruntime_session(folder / "gpt2.onnx", {}, {} if engine == "webgpu" else None)
-        start = list(map(OrtValue.ortvalue_from_numpy, start))
-
-        def step(feeds, cache):
-            binding = session.io_binding()
-            for name, value in feeds.items():
-                binding.bind_cpu_input(name, value)
-            binding.bind_output("logits", "cpu")
-            for name, value, output in zip(past, cache, present, strict=True):
-                binding.bind_ortvalue_input(name, value)
-                binding.bind_output(output, engine)
-            session.run_with_iobinding(binding)
-            logits, *cache = binding.get_outputs()
-            return logits.numpy(), cache
-    else:
-        import glinfer
-
-        session = glinfer.InferenceSession(folder / "gpt2.onnx", backend=engine, host_fallback=False)
-
-        def step(feeds, cache):
-            logits, *cache = session.run(None, feeds | dict(zip(past, cache, strict=True)), keep_on_device=present)
-            return logits, cache
-
-    def decode():
-        cache = start
-        for position in range(CACHED_TOKENS, CACHED_TOKENS + DECODED_TOKENS):
-            logits, cache = step({"token": np.int64([[position * 7]]), "position": np.int64([[position]])}, cache)
-        return logits
-
-    logits = decode()
-    if engine == "cpu":
-        np.save(folder / "gpt2.npy", logits)
-        return {}
-    if not (error := relative_error(logits, np.load(folder / "gpt2.npy"))) <= TOLERANCE:
-        return {"failed": f"its relative error is {error:.1e}"}
-    return {"tokens_per_second": 1e3 * DECODED_TOKENS / median_ms(decode)}

@@ -5,22 +5,18 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from measurements import CACHED_TOKENS, DECODED_TOKENS, PRODUCT_SIDE
-from networks import MAIN_CASES, OTHER_CASES, Case
+from generation import LONG, PROMPT
+from measurements import PRODUCT_SIDE
+from networks import HALF_CASES, INT8_CASES, MAIN_CASES, OTHER_CASES, Case
 
 DOCS = Path(__file__).parent.parent / "docs"
-#: The engines that are not timed on the other networks.
-MAIN_ONLY = ("gl-float16", "torch-graph")
-_OURS = ("gl", "wgpu")
 _TITLES = {
-    "gl": "`gl`",
-    "wgpu": "`wgpu`",
     "provider": "WebGPU provider",
     "webgpu": "WebGPU provider",
-    "torch": "PyTorch",
-    "torch-graph": "PyTorch, CUDA graph",
-    "cpu": "onnxruntime CPU",
+    "torch-graph": "PyTorch",
+    "llama.cpp": "llama.cpp",
 }
+_PEERS = "provider", "torch-graph"
 
 
 class _Figures:
@@ -38,9 +34,9 @@ class _Figures:
     def speedup(self, engine: str, peer: str, case: Case) -> float | None:
         return _ratio(self.ms(peer, case), self.ms(engine, case))
 
-    def mean_speedup(self, engine: str, peer: str, cases: Sequence[Case]) -> float | None:
-        ratios = [self.speedup(engine, peer, case) for case in cases]
-        return statistics.geometric_mean(ratios) if all(ratios) else None
+    def mean_speedup(self, peer: str, cases: Sequence[Case]) -> float | None:
+        ratios = [ratio for case in cases if (ratio := self.speedup("vulkan", peer, case))]
+        return statistics.geometric_mean(ratios) if ratios else None
 
 
 def _ratio(a: float | None, b: float | None) -> float | None:
@@ -51,126 +47,125 @@ def _text(value: float | None, form: str = ".2f") -> str:
     return "-" if value is None else format(value, form)
 
 
+def _title(engine: str) -> str:
+    return _TITLES.get(engine, f"`{engine}`")
+
+
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     header = list(header)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _times(figures: _Figures, cases: Sequence[Case], engines: Sequence[str]) -> str:
-    rows = [
-        [str(case), *(_text(figures.ms(engine, case)) for engine in engines)]
-        + [_text(figures.speedup(engine, "provider", case)) for engine in _OURS]
-        for case in cases
-    ]
-    means = [f"**{_text(figures.mean_speedup(engine, 'provider', cases))}**" for engine in _OURS]
-    header = ["case", *(_TITLES[engine] for engine in engines), *(f"provider / `{engine}`" for engine in _OURS)]
-    against_torch = ", and ".join(
-        f"`{engine}` is {_text(figures.mean_speedup(engine, 'torch', cases))} times" for engine in _OURS
-    )
-    table = _table(header, [*rows, ["geometric mean", *[""] * len(engines), *means]])
-    return f"{table}\n\nAs a geometric mean, {against_torch} as fast as eager PyTorch."
-
-
-def _resources(figures: _Figures) -> str:
-    card = max((x["tflops"] for x in figures.results.get("product", {}).values() if "tflops" in x), default=None)
-
+def _times(figures: _Figures, cases: Sequence[Case], ours: Sequence[str], peers: Sequence[str] = _PEERS) -> str:
     def row(case: Case) -> list[str]:
-        flops, peak, needed = (figures.of("gl", case, name) for name in ("flops", "peak_bytes", "needed_bytes"))
-        tflops = _ratio(_ratio(flops, figures.ms("gl", case)), 1e9)
+        times = [_text(figures.ms(engine, case)) for engine in (*ours, *peers)]
+        ratios = [_text(figures.speedup("vulkan", peer, case)) for peer in peers]
+        memory = _text(_ratio(figures.of("vulkan", case, "peak_bytes"), 2**20), ".0f")
+        return [str(case), *times, *ratios, *(_text(figures.of(x, case, "error"), ".1e") for x in ours[:2]), memory]
+
+    header = ["case", *map(_title, (*ours, *peers)), *(f"{_title(peer)} / `vulkan`" for peer in peers)]
+    means = [f"**{_text(figures.mean_speedup(peer, cases))}**" for peer in peers]
+    last = [["geometric mean", *[""] * (len(ours) + len(peers)), *means, "", "", ""]] if peers else []
+    return _table([*header, *(f"error on `{x}`" for x in ours[:2]), "peak MiB"], [*map(row, cases), *last])
+
+
+def _decoders(results: dict) -> str:
+    def row(name: str, engine: str, found: dict) -> list[str]:
+        rates = [_text(found.get(part), ",.0f") for part in ("prompt", "decoding", "long")]
+        waits = (
+            [_text(found["chat"]["first"]), ", ".join(_text(x, ".3f") for x in found["chat"]["worst"])]
+            if "chat" in found
+            else ["-"] * 2
+        )
         return [
-            str(case),
-            _text(figures.of("gl", case, "error"), ".0e"),
-            _text(figures.of("gl", case, "dispatches"), "d"),
-            _text(_ratio(tflops, card), ".0%"),
-            _text(_ratio(peak, 2**20), ".0f"),
-            _text(_ratio(peak, needed)),
+            f"{name}: {_title(engine)}",
+            *rates,
+            *waits,
+            _text(found.get("memory")),
+            _text(_ratio(found.get("host_bytes"), 1e9)),
         ]
 
-    header = ["case", "error", "dispatches", f"share of {_text(card, '.1f')} TFLOP/s", "peak MiB", "peak / needed"]
-    return _table(header, map(row, MAIN_CASES + OTHER_CASES))
-
-
-def _halves(figures: _Figures) -> str:
-    rows = [
-        [
-            str(case),
-            _text(figures.ms("gl-float16", case)),
-            _text(figures.speedup("gl-float16", "gl", case)),
-            _text(figures.of("gl-float16", case, "error"), ".0e"),
-            _text(_ratio(figures.of("gl-float16", case, "peak_bytes"), 2**20), ".0f"),
-        ]
-        for case in MAIN_CASES
+    found = sorted(((name, x, one) for x, each in results.items() for name, one in each.items()), key=lambda x: x[0])
+    header = [
+        "",
+        f"prompt of {PROMPT}",
+        "decoding",
+        f"after {LONG:,}",
+        "a chat's first token, s",
+        "its three worst steps, s",
     ]
-    return _table(["case", "ms", "float32 / float16", "error", "peak MiB"], rows)
+    return _table([*header, "device memory / weights and cache", "host GB"], (row(*one) for one in found))
 
 
-def _singles(results: dict) -> str:
-    engines = ("gl", "wgpu", "webgpu", "torch")
-
-    def row(title: str, part: str, name: str, form: str, position: int | None = None) -> list[str]:
-        found = [results.get(part, {}).get(engine) for engine in engines]
-        found = [x if x is None or position is None else x[position] for x in found]
-        return [title, *(_text(x and x.get(name), form) for x in found)]
-
-    decoding = f"GPT-2's size, tokens {CACHED_TOKENS} to {CACHED_TOKENS + DECODED_TOKENS}, cache on the device"
+def _starts(results: dict) -> str:
+    models = dict.fromkeys(model for each in results.values() for model in each)
     rows = [
-        row(f"{decoding}: tokens a second", "decode", "tokens_per_second", ".0f"),
-        row("ResNet-50, from opening to the first result, caches empty: seconds", "start", "seconds", ".2f", 0),
-        row("The same on a second start", "start", "seconds", ".2f", 1),
-        row(f"A {PRODUCT_SIDE}-square product, all on the device: TFLOP/s", "product", "tflops", ".1f"),
+        [model, *(_text(each[model][n].get("seconds")) for n in (0, 1) for each in results.values())]
+        for model in models
     ]
-    measured = [cells for cells in rows if set(cells[1:]) != {"-"}]
-    return _table(["", *(_TITLES[engine] for engine in engines)], measured)
+    return _table(["", *(f"{_title(engine)}, {which}" for which in ("first", "later") for engine in results)], rows)
+
+
+def _products(results: dict) -> str:
+    rows = [[x, *(_text(each[x].get("tflops"), ".0f") for each in results.values())] for x in ("float32", "float16")]
+    return _table(["", *map(_title, results)], rows)
 
 
 def _page(figures: _Figures) -> str:
     results = figures.results
-    versions = results["machine"]["versions"]
-    devices = "; ".join(filter(None, (figures.of(engine, MAIN_CASES[0], "device") for engine in _OURS)))
+    versions = ", ".join(f"{name} {version}" for name, version in results["machine"]["versions"].items())
     failures = [
-        f"- `{engine}` on {case}: {figure['failed']}"
-        for engine, cases in results.get("cases", {}).items()
+        f"- {_title(engine)} on {case}: {figure['failed']}"
+        for part in ("cases", "decode")
+        for engine, cases in results.get(part, {}).items()
         for case, figure in cases.items()
-        if "failed" in figure
+        if "failed" in figure and engine != "webgpu-capture"
     ]
-    sections = [
+    sections = {
+        "Float32, in ms": _times(figures, MAIN_CASES, ("vulkan", "gl", "wgpu")),
+        "Other networks and sizes, in ms": _times(figures, OTHER_CASES, ("vulkan", "gl")),
+        "Float16, in ms": _times(figures, HALF_CASES, ("vulkan", "gl")),
+        "Int8, in ms": _times(figures, INT8_CASES, ("vulkan", "gl"), ()),
+        "4-bit decoders, in tokens a second": _decoders(results.get("decode", {})),
+        "From opening the file to the first result, in seconds": _starts(results.get("start", {})),
+        f"A {PRODUCT_SIDE}-square product, in TFLOP/s": _products(results.get("product", {})),
+        "What did not run": "\n".join(failures),
+    }
+    opening = [
         "# Measured speed",
         "<!-- Written by benchmarks/speed.py. -->",
-        f"One run on {devices}; {', '.join(f'{name} {version}' for name, version in versions.items())}.\n"
-        "[Performance](performance.md) gives the method. A case is a network, its batch, and its side or tokens.\n"
-        "A dash is a figure that the run did not measure.",
+        f"One run on {figures.of('vulkan', MAIN_CASES[0], 'device')}; {versions}.\n"
+        "[Performance](performance.md#the-benchmark) gives the method. A case is a network, its batch, and its side or\n"
+        "tokens. A dash is a figure that the run did not measure.",
         "![Speed relative to onnxruntime's WebGPU provider](speed.svg)",
-        "## Warm runs, in ms",
-        _times(figures, MAIN_CASES, ("gl", "wgpu", "provider", "torch", "torch-graph", "cpu")),
-        "## Other networks and sizes, in ms",
-        _times(figures, OTHER_CASES, ("gl", "wgpu", "provider", "torch", "cpu")),
-        "## Other measures",
-        _singles(results),
-        "## Error, work and memory on `gl`",
-        _resources(figures),
-        '## `precision="float16"` on `gl`',
-        _halves(figures),
-        *(["## What did not run", "\n".join(failures)] if failures else []),
     ]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join([*opening, *(f"## {title}\n\n{text}" for title, text in sections.items() if text)]) + "\n"
 
 
 def _chart(figures: _Figures, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    colours = {"gl": "#1b6ca8", "wgpu": "#7fb8e0", "torch": "#e8a33d", "torch-graph": "#f3d19c"}
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for n, (engine, colour) in enumerate(colours.items()):
-        heights = [figures.speedup(engine, "provider", case) or 0 for case in MAIN_CASES]
-        places = [place + 0.2 * n - 0.3 for place in range(len(heights))]
-        axes.bar(places, heights, 0.2, color=colour, label=_TITLES[engine].strip("`"))
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(MAIN_CASES)), [f"{case.network}\nbatch {case.batch}" for case in MAIN_CASES])
-    axes.set_ylabel("times as fast as the WebGPU provider")
-    axes.legend(frameon=False, ncols=2)
-    axes.spines[["top", "right"]].set_visible(False)
+    bars = {
+        "vulkan": ("glinfer on Vulkan", "#1b6ca8"),
+        "gl": ("glinfer on OpenGL", "#7fb8e0"),
+        "torch-graph": ("PyTorch on CUDA", "#e8a33d"),
+    }
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    groups = {"float32": [case for case in MAIN_CASES if case.batch == 1], "float16": HALF_CASES}
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=list(map(len, groups.values())))
+    for axes, (title, cases) in zip(panels, groups.items(), strict=True):
+        for n, (engine, (label, colour)) in enumerate(bars.items()):
+            heights = [figures.speedup(engine, "provider", case) or 0 for case in cases]
+            axes.bar([place + 0.27 * (n - 1) for place in range(len(cases))], heights, 0.27, color=colour, label=label)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xticks(
+            range(len(cases)), [f"{x.network.replace('_', ' ')}\nbatch {x.batch}" for x in cases], fontsize=8
+        )
+        axes.set_title(title)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("times as fast as onnxruntime's\nWebGPU provider")
+    panels[0].legend(frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 

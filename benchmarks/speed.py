@@ -1,6 +1,7 @@
 """Times glinfer against its peers on one GPU, in one run, and writes the tables and the chart of the docs.
 
-Needs torch (with CUDA), torchvision, transformers, onnxruntime, onnxruntime-ep-webgpu and matplotlib.
+Needs torch (with CUDA), torchvision, transformers, onnxruntime, onnxruntime-ep-webgpu, cyllama-vulkan, gguf and
+matplotlib.
 """
 
 import argparse
@@ -13,13 +14,24 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import decoders
+import generation
 import measurements
 import networks
 import report
 from engines import ENGINES
 
 _SPAWN = multiprocessing.get_context("spawn")
-_PARTS = ("start", "main", "other", "product", "decode")
+_PEERS = "webgpu", "webgpu-capture", "torch-graph"
+#: For each part that times cases, those cases and the engines that run them.
+_CASES = {
+    "main": (networks.MAIN_CASES, ("vulkan", "gl", "wgpu", *_PEERS)),
+    "other": (networks.OTHER_CASES, ("vulkan", "gl", *_PEERS)),
+    "float16": (networks.HALF_CASES, ("vulkan", "gl", *_PEERS)),
+    "int8": (networks.INT8_CASES, ("vulkan", "gl")),
+}
+_PARTS = (*_CASES, "product", "decode", "start")
+_ENGINES = [*ENGINES, "llama.cpp"]
 
 
 def outcome(future: Future) -> dict:
@@ -53,43 +65,61 @@ def time_cases(engine: str, cases: list[networks.Case], folder: Path, jobs: int,
     return results
 
 
-def two_starts(engine: str, folder: Path) -> list[dict]:
-    """The very first start, with empty caches, and the median of the next three."""
+def two_starts(engine: str, model: networks.Case | str, folder: Path) -> list[dict]:
+    """The very first start, with empty caches, and the better of the next two."""
+    with empty_caches():
+        first, *later = (isolated(measurements.first_result, engine, model, folder) for _ in range(3))
+    return [first, min(later, key=lambda start: start.get("seconds", 0))]
+
+
+@contextlib.contextmanager
+def empty_caches():
     variables = ("XDG_CACHE_HOME", "GLINFER_CACHE_DIR")
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, dict.fromkeys(variables, empty)):
-        first, *later = (isolated(measurements.first_result, engine, folder) for _ in range(4))
-    failures = [start for start in later if "failed" in start]
-    return [first, failures[0] if failures else sorted(later, key=lambda start: start["seconds"])[1]]
+        yield
 
 
-def export_missing(names: set[str], folder: Path) -> None:
-    missing = [name for name in names if not (folder / f"{name}.onnx").exists()]
+def make_models(cases: list[networks.Case], decoder_files: list[Path], folder: Path) -> None:
+    """Make what is missing in the folder: the models, and their results in float32."""
+    forms = {case.network: {x.form for x in cases if x.network == case.network} for case in cases}
+    writers = {".onnx": decoders.write_onnx, ".gguf": decoders.write_gguf}
     with ProcessPoolExecutor(mp_context=_SPAWN) as pool:
-        list(pool.map(networks.export, missing, [folder] * len(missing)))
+        jobs = [pool.submit(writers[x.suffix], decoders.SIZES[x.stem], x) for x in decoder_files if not x.exists()]
+        list(pool.map(networks.export, forms, forms.values(), [folder] * len(forms)))
+        missing = {case.reference(folder): case for case in cases if not case.reference(folder).exists()}
+        for job in jobs + [pool.submit(measurements.save_reference, case, folder) for case in missing.values()]:
+            job.result()
 
 
 def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) -> None:
-    cases = networks.MAIN_CASES * ("main" in parts) + networks.OTHER_CASES * ("other" in parts)
-    export_missing({case.network for case in cases} | {"resnet50"} | ({"gpt2"} if "decode" in parts else set()), folder)
+    def among(part: str, *names: str) -> list[str]:
+        return [name for name in names if name in chosen and part in parts]
 
-    def among(*names: str) -> list[str]:
-        return [name for name in names if name in chosen]
-
-    for engine in among("gl", "wgpu", "webgpu") * ("start" in parts):
-        save("start", engine, two_starts(engine, folder))
-    for engine in dict.fromkeys(["cpu", *chosen]) if cases else ():
-        wanted = [case for case in cases if case in networks.MAIN_CASES or engine not in report.MAIN_ONLY]
-        save("cases", engine, time_cases(engine, wanted, folder, jobs))
-    for engine in among("gl", "wgpu", "torch") * ("product" in parts):
-        save("product", engine, isolated(measurements.square_product, engine))
-    for engine in ["cpu", *among("gl", "wgpu", "webgpu")] * ("decode" in parts):
-        save("decode", engine, isolated(measurements.decoding, engine, folder))
+    cases = [case for part in parts for case in _CASES.get(part, ((), ()))[0]]
+    suffixes = [".onnx"] * bool({"start", "decode"} & set(parts)) + [".gguf"] * len(among("decode", "llama.cpp"))
+    files = [folder / f"{name}{suffix}" for name in decoders.SIZES for suffix in suffixes]
+    make_models(cases + networks.START_CASES * ("start" in parts), files, folder)
+    for engine in chosen:
+        wanted = dict.fromkeys(
+            case for part, (own, engines) in _CASES.items() if engine in among(part, *engines) for case in own
+        )
+        if wanted:
+            save("cases", engine, time_cases(engine, list(wanted), folder, jobs))
+    for engine in among("product", "vulkan", "gl", "wgpu", "torch-graph"):
+        save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
+    for engine in among("decode", "vulkan", "gl", "wgpu", "webgpu", "llama.cpp"):
+        with empty_caches():
+            save(
+                "decode", engine, {name: isolated(generation.measure, engine, name, folder) for name in decoders.SIZES}
+            )
+    for engine in among("start", "vulkan", "webgpu"):
+        save("start", engine, {str(x): two_starts(engine, x, folder) for x in (*networks.START_CASES, *decoders.SIZES)})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
-    parser.add_argument("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    parser.add_argument("--engines", nargs="+", choices=_ENGINES, default=_ENGINES)
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to keep loaded at once")
     parser.add_argument("--models", type=Path, help="keep the exported models in this folder, and use those there")
     parser.add_argument("--output", type=Path, default=report.DOCS, help="where speed.json and the report go")

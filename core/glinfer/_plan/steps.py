@@ -23,6 +23,7 @@ def build_schedule(
     kernels: Mapping[Tensor, Kernel], fusion: Fusion, outputs: Sequence[Tensor], guards: Guards
 ) -> Schedule:
     builder = _Builder(fusion, set(outputs))
+    _spread_declared(list(kernels))
     for tensor, kernel in kernels.items():
         builder.add(tensor, kernel)
     results = tuple(Output(builder.memory_of(x), x.shape, x.dtype) for x in outputs)
@@ -134,17 +135,19 @@ _MAX_LABELS = 64
 
 def _memory(shape: Sequence[ir.Size], like: Tensor) -> Tensor:
     memory = Tensor(
-        shape, dtypes.compute_type(like.dtype), Written(like.dtype == dtypes.FLOAT16 and _is_declared(like))
+        shape, dtypes.compute_type(like.dtype), Written(like.dtype == dtypes.FLOAT16 and like._is_declared)
     )
     memory.depends, memory.bounds, memory.origin = ir.Depends.DATA, like.bounds, like.origin
     return memory
 
 
-def _is_declared(tensor: Tensor) -> bool:
-    """Whether a tensor is a node's result, or a view of one."""
-    while not tensor._is_declared and isinstance(tensor.source, Map) and tensor.source.body.op == "load":
-        tensor = tensor.source.body.value
-    return tensor._is_declared
+def _spread_declared(tensors: Sequence[Tensor]) -> None:
+    """A view of a node's result holds that result's values, and so does a tensor of which a result is a whole view."""
+    views = [(x, x.source.body.value) for x in tensors if isinstance(x.source, Map) and x.source.body.op == "load"]
+    for view, original in reversed(views):
+        original._is_declared |= view._is_declared and view.dtype == original.dtype and ir.same_size(view.size, original.size)
+    for view, original in views:
+        view._is_declared |= original._is_declared and view.dtype == original.dtype
 
 
 def _dense_order(offset: Expr, axes: Sequence[Expr], shape: ir.Shape) -> list[int] | None:

@@ -128,7 +128,9 @@ def conv(
     if is_empty(product(shape) * x.size):
         return full(shape, 0, x.dtype)
     before = tuple(pad for pad, _ in pads)
-    return Tensor(shape, _sum_type(x), Conv(x, weights, space, tuple(strides), before, tuple(dilations), groups))
+    result = Tensor(shape, _sum_type(x), Conv(x, weights, space, tuple(strides), before, tuple(dilations), groups))
+    result._is_declared = True  # only a bias is missing
+    return result
 
 
 def _sum_type(x: Tensor) -> np.dtype[np.generic]:

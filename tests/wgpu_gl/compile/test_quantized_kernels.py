@@ -87,5 +87,5 @@ def test_a_quantize_dequantize_network_multiplies_bytes(compute_backend):
     model = make_model(body, {"x": noise(2, 16, 9, 9)}, weights)
     got, plan = run(compute_backend, model, [{"x": noise(2, 16, 9, 9)}])
     products = [step.primitive for step in plan.schedule.steps if step.kernel.name == "gemm"]
-    assert [(x.a.dtype, x.b.dtype) for x in products] == [(np.uint8, np.int8)] * 2 and len(plan.schedule.steps) == 3
+    assert [(x.a.dtype, x.b.dtype) for x in products] == [(np.uint8, np.int8)] * 2 and len(plan.schedule.steps) == 4
     assert_close(got, onnxruntime_run(model, {"x": noise(2, 16, 9, 9)}))

@@ -62,12 +62,19 @@ class GemmWriter:
             shader.line(f"int first_quad = {shader.value(tile_column * self.tile_quads)};")
             yield
 
-    def finish(self, sums: Sequence[tuple[str, str, str]]) -> None:
-        """Store vectors of sums, each given as a variable and the code for its row and its quad."""
+    def finish(self, sums: Sequence[tuple[str, str, str]], *, repeats_the_edge: bool = True) -> None:
+        """Store vectors of sums, each given as a variable and the code for its row and its quad.
+
+        Unless the kernel `repeats_the_edge`, its sums past the last quad mean nothing, and are left out.
+        """
         if self.loads_first:
             self.shader.line("// A compiler may not move a load above a store, and each would then wait in turn.")
             self.shader.line("\n".join(f"{name} = complete(batch, {row}, {quad}, {name});" for name, row, quad in sums))
-        self.shader.line("\n".join(f"finish(batch, {row}, {quad}, {name});" for name, row, quad in sums))
+        is_safe = repeats_the_edge or ir.known_factor(self.quads) % self.tile_quads == 0
+        for name, row, quad in sums:
+            inside = f"{quad} < {self.shader.size(self.quads)}"
+            with self.shader.only_if(ir.as_expr(True) if is_safe else ir.placeholder(inside, dtypes.BOOL)):
+                self.shader.line(f"finish(batch, {row}, {quad}, {name});")
 
     def done(self) -> Launch:
         return self.shader.launch(2 * self.step.output.size * self.depth)

@@ -175,15 +175,18 @@ class _Writer(AttentionWriter):
     def _weigh(self) -> None:
         shader, dtype = self.shader, self.source.weight_cast
         if dtype is None:
-            with shader.block(f"if (subgroupAny(greatest > peak + {_HEADROOM}))"):
+            # The barriers stay outside the branches: lavapipe needs all subgroups to meet the same number of them.
+            shader.line(f"bool rescales = subgroupAny(greatest > peak + {_HEADROOM});")
+            with shader.block("if (rescales)"):
                 shader.line("float fading = exp(peak - greatest);\npeak = greatest;\ntotal *= fading;")
                 with shader.block("if (part == 0)"):
                     for n in range(self.unit.columns // 4):
                         shader.line(f"tiles[line + {n}] = floatBitsToUint(vec4(fading));")
-                shader.line("subgroupBarrier();")
+            shader.line("subgroupBarrier();")
+            with shader.block("if (rescales)"):
                 self.fragments.load("fadings", "Accumulator", "strip", self.strip.pitch)
                 shader.line("\n".join(f"sum{j} = sum{j} * fadings;" for j in self.across))
-                shader.line("subgroupBarrier();")
+            shader.line("subgroupBarrier();")
         for n in self.own:
             shader.line(f"vec4 weights{n} = exp(scores{n} - vec4(peak)){'' if dtype is None else ' / total'};")
             if dtype is not None:

@@ -33,10 +33,12 @@ class _Writer(GemmWriter):
         element = step.read(self.source.b, (*self.batch, k, column))
         #: Whether a line of B's tile is a column, and not a level of the depth.
         self.b_by_columns = self.has_bytes or (bool(k.args) and is_contiguous(element, k))
-        self.a = Tile(0, tiling.rows, self.turn_depth // each)
-        lines, length = (tiling.columns, self.turn_depth) if self.b_by_columns else (self.turn_depth, tiling.columns)
-        self.b = Tile(self.a.end, lines, length // each)
         unit = self.fragments.shape
+        #: A fragment starts at a block. If it is only 8 bytes deep, each block that is fetched is spread over two.
+        self.spread = max(each // unit.depth, 1)
+        self.a = Tile(0, tiling.rows, self.turn_depth // each * self.spread)
+        lines, length = (tiling.columns, self.turn_depth) if self.b_by_columns else (self.turn_depth, tiling.columns)
+        self.b = Tile(self.a.end, lines, length // each * self.spread)
         self.down, self.across = (
             range(tiling.subgroup_rows // unit.rows),
             range(tiling.subgroup_columns // unit.columns),
@@ -60,7 +62,7 @@ class _Writer(GemmWriter):
     def _define_loads(self) -> None:
         shader, each = self.shader, self.per_block
         start = ir.variable("turn", self.turns) * self.turn_depth
-        ks = [start + ir.variable("block", self.a.blocks) * each + n for n in range(each)]
+        ks = [start + ir.variable("block", self.turn_depth // each) * each + n for n in range(each)]
         with shader.block("uvec4 load_a(int batch, int row, int turn, int block)"):
             shader.line(f"return {self.packed([self.a_at(ir.variable('row', self.rows), k) for k in ks])};")
         shader.line("")
@@ -84,7 +86,7 @@ class _Writer(GemmWriter):
 
         for name, tile in (("a", self.a), ("b", self.b)):
             for n, (line, block) in enumerate(
-                places_in_tile(tile.lines, tile.blocks, self.tiling.subgroups * self.lanes)
+                places_in_tile(tile.lines, tile.blocks // self.spread, self.tiling.subgroups * self.lanes)
             ):
                 if name == "a":
                     outer, inner = along("first_row", line, self.rows, tile.lines), block
@@ -93,7 +95,9 @@ class _Writer(GemmWriter):
                 else:
                     outer, inner = along("first_quad / 2", block, ir.ceil_div(self.columns, 8), tile.blocks), line
                 load = f"load_{name}(batch, {outer}, {{turn}}, {shader.value(inner)})"
-                shares.append((f"next_{name}{n}", load, shader.value(line * tile.pitch + block + tile.start)))
+                shares.append(
+                    (f"next_{name}{n}", load, shader.value(line * tile.pitch + block * self.spread + tile.start))
+                )
         return shares
 
     def _loop(self) -> None:
@@ -101,6 +105,8 @@ class _Writer(GemmWriter):
         shader.line("\n".join(f"uvec4 {name} = {load.format(turn='0')};" for name, load, _ in shares))
         with shader.block(f"for (int turn = 0; turn < {turns}; turn++)"):
             shader.line("\n".join(f"tiles[{place}] = {name};" for name, _, place in shares))
+            if self.spread > 1:
+                shader.line("\n".join(f"tiles[{place} + 1] = {name}.zwzw;" for name, _, place in shares))
             shader.line("barrier();")
             shader.line("// The next tiles are on their way while these are multiplied.")
             if STYLE["fetch"] == "flat":
@@ -113,7 +119,13 @@ class _Writer(GemmWriter):
             shader.line("barrier();")
 
     def _multiply(self) -> None:
-        fragments, unit, a, b, each = self.fragments, self.fragments.shape, self.a, self.b, self.per_block
+        fragments, unit, a, b, each = (
+            self.fragments,
+            self.fragments.shape,
+            self.a,
+            self.b,
+            self.per_block // self.spread,
+        )
         for k in range(0, self.turn_depth, unit.depth):
             with self.shader.block(""):
                 for j in self.across:
@@ -146,6 +158,5 @@ class _Writer(GemmWriter):
                     shader.line(f"{self.vector} quad{n} = {convert}(tiles[strip + {y} * {strip.pitch} + {x}]);")
                 shader.line("subgroupBarrier();")
                 first_row, first_quad = f"first_row + own_row + {i * unit.rows}", "first_quad + own_column / 4"
-                self.finish(
-                    [(f"quad{n}", f"{first_row} + {y}", f"{first_quad} + {x}") for n, (y, x) in enumerate(places)]
-                )
+                sums = [(f"quad{n}", f"{first_row} + {y}", f"{first_quad} + {x}") for n, (y, x) in enumerate(places)]
+                self.finish(sums, repeats_the_edge=False)
