@@ -15,6 +15,7 @@ _TITLES = {
     "webgpu": "WebGPU provider",
     "torch-graph": "PyTorch",
     "llama.cpp": "llama.cpp",
+    "cpu": "onnxruntime CPU",
 }
 _PEERS = "provider", "torch-graph"
 
@@ -97,6 +98,16 @@ def _decoders(results: dict) -> str:
     return _table([*header, "device memory / weights and cache", "host GB"], (row(*one) for one in found))
 
 
+def _pipelines(results: dict) -> str:
+    def row(name: str) -> list[str]:
+        found = [each[name] for each in results.values()]
+        transfers = next((one["transfers"] for one in found if "transfers" in one), None)
+        return [name, *(_text(one.get("ms")) for one in found), _text(transfers)]
+
+    names = dict.fromkeys(name for each in results.values() for name in each)
+    return _table(["", *map(_title, results), "its transfers at 10 GB/s"], map(row, names))
+
+
 def _starts(results: dict) -> str:
     models = dict.fromkeys(model for each in results.values() for model in each)
     rows = [
@@ -116,7 +127,7 @@ def _page(figures: _Figures) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["machine"]["versions"].items())
     failures = [
         f"- {_title(engine)} on {case}: {figure['failed']}"
-        for part in ("cases", "decode")
+        for part in ("cases", "pipelines", "decode")
         for engine, cases in results.get(part, {}).items()
         for case, figure in cases.items()
         if "failed" in figure and engine != "webgpu-capture"
@@ -126,6 +137,7 @@ def _page(figures: _Figures) -> str:
         "Other networks and sizes, in ms": _times(figures, OTHER_CASES, ("vulkan", "gl")),
         "Float16, in ms": _times(figures, HALF_CASES, ("vulkan", "gl")),
         "Int8, in ms": _times(figures, INT8_CASES, ("vulkan", "gl"), ()),
+        "The ends of pipelines, in ms": _pipelines(results.get("pipelines", {})),
         "4-bit decoders, in tokens a second": _decoders(results.get("decode", {})),
         "From opening the file to the first result, in seconds": _starts(results.get("start", {})),
         f"A {PRODUCT_SIDE}-square product, in TFLOP/s": _products(results.get("product", {})),

@@ -18,6 +18,7 @@ import decoders
 import generation
 import measurements
 import networks
+import pipelines
 import report
 from engines import ENGINES
 
@@ -30,8 +31,8 @@ _CASES = {
     "float16": (networks.HALF_CASES, ("vulkan", "gl", *_PEERS)),
     "int8": (networks.INT8_CASES, ("vulkan", "gl")),
 }
-_PARTS = (*_CASES, "product", "decode", "start")
-_ENGINES = [*ENGINES, "llama.cpp"]
+_PARTS = (*_CASES, "product", "pipelines", "decode", "start")
+_ENGINES = [*ENGINES, "cpu", "llama.cpp"]
 
 
 def outcome(future: Future) -> dict:
@@ -98,7 +99,7 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
     cases = [case for part in parts for case in _CASES.get(part, ((), ()))[0]]
     suffixes = [".onnx"] * bool({"start", "decode"} & set(parts)) + [".gguf"] * len(among("decode", "llama.cpp"))
     files = [folder / f"{name}{suffix}" for name in decoders.SIZES for suffix in suffixes]
-    make_models(cases + networks.START_CASES * ("start" in parts), files, folder)
+    make_models(cases + networks.START_CASES * bool({"start", "pipelines"} & set(parts)), files, folder)
     for engine in chosen:
         wanted = dict.fromkeys(
             case for part, (own, engines) in _CASES.items() if engine in among(part, *engines) for case in own
@@ -107,6 +108,8 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
             save("cases", engine, time_cases(engine, list(wanted), folder, jobs))
     for engine in among("product", "vulkan", "gl", "wgpu", "torch-graph"):
         save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
+    for engine in among("pipelines", "vulkan", "gl", "webgpu", "cpu"):
+        save("pipelines", engine, {name: isolated(pipelines.measure, engine, name, folder) for name in pipelines.CASES})
     for engine in among("decode", "vulkan", "gl", "wgpu", "webgpu", "llama.cpp"):
         with empty_caches():
             save(
@@ -121,7 +124,11 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
     parser.add_argument("--engines", nargs="+", choices=_ENGINES, default=_ENGINES)
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to keep loaded at once")
-    parser.add_argument("--models", type=Path, help="keep the exported models in this folder, and use those there")
+    parser.add_argument(
+        "--models",
+        type=Path,
+        help="keep the exported models in this folder, and use those there. Put a Piper voice there as piper.onnx",
+    )
     parser.add_argument("--output", type=Path, default=report.DOCS, help="where speed.json and the report go")
     options = parser.parse_args()
     results: dict[str, dict] = {}

@@ -45,6 +45,8 @@ class NodeInfo:
     options: Mapping[str, Any]
     #: What the node keeps from one run to the next, such as a random generator.
     state: dict[Hashable, Any]
+    #: In a lowering, gives the tensor that random numbers are counted from, and a number for this use of it.
+    _draw: Callable[[], Any] | None = None
 
 
 @dataclass(frozen=True)

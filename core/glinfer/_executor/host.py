@@ -15,7 +15,7 @@ from glinfer._plan.lowering import bind_node, planning_value, signature_of
 from glinfer._registry import Registry
 from glinfer.backend import DeviceTensor
 from glinfer.contracts import Operator
-from glinfer.dtypes import Array, DType
+from glinfer.dtypes import DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant
 from glinfer.ir.graph import constant
@@ -35,18 +35,13 @@ def run_on_host(node: Node, inputs: list[Any], registry: Registry, options: Mapp
     contract = registry.operator(node.domain, node.op_type, node.opset, "host")
     with np.errstate(all="ignore"):
         if contract is not None:
-            unread = {n for n, (_, role) in enumerate(contract._parameters) if role == "outline"}
-            arrays = [_blank(value) if n in unread else on_host(value) for n, value in enumerate(inputs)]
-            results = contract._invoke(arrays, *bind_node(node, _no_device, _no_device, options), planning_value)
+            results = contract._invoke(
+                on_host(inputs), *bind_node(node, _no_device, _no_device, options), planning_value
+            )
         else:
             lowering = registry.operator(node.domain, node.op_type, node.opset, "lowering")
             results = _without_host_contract(node, on_host(inputs), lowering, options)
     return [_owned(result) for result in results]
-
-
-def _blank(value: Any) -> Array:
-    """An array with the shape and the type of a value, which is not read back."""
-    return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
 
 def _no_device(*arguments: Any, **settings: Any) -> NoReturn:

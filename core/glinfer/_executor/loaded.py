@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from glinfer._executor.guards import Matcher
+from glinfer._executor.host import on_host
 from glinfer._executor.stage import Result, Stage, assembled
 from glinfer.backend import Device, DeviceTensor, Executable, ProgramDevice, Schedule
 from glinfer.errors import InputError
 from glinfer.ir import Constant
-from glinfer.program import Argument, Computed, FromSizes, RangeCheck, Source, evaluator
-from glinfer.tensor.views import check_range
+from glinfer.program import Argument, Computed, FromSizes, Prefix, RangeCheck, Source, evaluator
+from glinfer.tensor.views import check_range, replaced
 
 #: Makes one result from the plan's inputs, the symbols' values and the device's outputs.
 _Maker = Callable[[Sequence[Any], tuple[int, ...], Sequence[Any]], Any]
@@ -83,6 +85,11 @@ class LoadedStage:
             for source in (plan.results[position] for position in _positions(result)):
                 if isinstance(source, Computed):
                     holders.setdefault(source.position, set()).add(name)
+                elif isinstance(source, Prefix):
+                    if isinstance(source.size, Computed):
+                        holders.setdefault(source.size.position, set())
+                    if isinstance(source.elements, Computed):  # most of them may be padding, so they stay
+                        holders.setdefault(source.elements.position, set()).add("")
         return tuple(not (names & to_host or names <= read_next) for _, names in sorted(holders.items()))
 
 
@@ -119,4 +126,19 @@ def _maker(source: Source) -> _Maker:
     if isinstance(source, FromSizes):
         elements, shape = evaluator(source.elements), evaluator(source.shape)
         return lambda _, symbols, __: np.array(elements(*symbols), source.dtype).reshape(shape(*symbols))
+    if isinstance(source, Prefix):
+        return _prefix_maker(source)
     return lambda *_: source
+
+
+def _prefix_maker(source: Prefix) -> _Maker:
+    make_elements, make_size, shape_at = _maker(source.elements), _maker(source.size), evaluator(source.shape)
+
+    def make(tensors: Sequence[Any], symbols: tuple[int, ...], outputs: Sequence[Any]) -> Any:
+        elements, size = (one(tensors, symbols, outputs) for one in (make_elements, make_size))
+        shape = replaced(shape_at(*symbols), source.axis, int(on_host(size)))
+        if isinstance(elements, DeviceTensor):
+            return elements.prefix(shape)
+        return on_host(elements)[: math.prod(shape)].reshape(shape)
+
+    return make

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from glinfer import ir
 from glinfer._executor.collector import collector_paused
+from glinfer._executor.draws import COUNTERS
 from glinfer._executor.guards import Observer
 from glinfer._executor.loaded import LoadedStage
 from glinfer._executor.stage import Obstacle, Result, Stage
@@ -29,9 +31,10 @@ from glinfer.ir.graph import constant
 from glinfer.ir.known import NeedsRunError, known_values
 from glinfer.ir.node import forget_remembered
 from glinfer.ir.recipes import Converted
-from glinfer.program import Argument, Computed, FromSizes, Plan, RangeCheck, Source
+from glinfer.program import Argument, Computed, FromSizes, Plan, Prefix, RangeCheck, Source
 from glinfer.tensor import views
 from glinfer.tensor.planning import collected_warnings
+from glinfer.tensor.sequential import Counted
 
 _SHAPE_ELEMENTS = 16
 _READ_BACK_ELEMENTS = 64
@@ -142,12 +145,15 @@ class Planner(ABC):
     ) -> _Lowered:
         # A step on the host costs far less than a plan for each size, if it is allowed.
         foldable = Depends.NOTHING if self.host_fallback else Depends.SIZES
-        lowering = Lowering(self.registry, self.device, self.options, self.compute_on_host, foldable)
+        counters = functools.partial(observer.lookup, COUNTERS) if COUNTERS in values else None
+        lowering = Lowering(self.registry, self.device, self.options, self.compute_on_host, foldable, counters)
         traced: dict[str, Any] = {}
 
         def lookup(name: str) -> Any:
             if name not in traced:
                 traced[name] = constant(graph.constants[name]) if name in graph.constants else observer.lookup(name)
+            if isinstance(traced[name], Counted):
+                raise NeedsRunError
             return traced[name]
 
         end = start
@@ -188,7 +194,11 @@ class _Sources:
     def result(self, value: Any) -> Result:
         if value is None or isinstance(value, list):
             return None if value is None else tuple(map(self.result, value))
-        self.results.append(self.source(value))
+        if isinstance(value, Counted):
+            shape = ir.formulas(value.shape)
+            self.results.append(Prefix(self.source(value.elements), shape, value.axis, self.source(value.size)))
+        else:
+            self.results.append(self.source(value))
         return len(self.results) - 1
 
     def source(self, tensor: Tensor) -> Source:

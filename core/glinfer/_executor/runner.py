@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
+from glinfer._executor.draws import COUNTERS, Draws
 from glinfer._executor.host import on_host, run_on_host
 from glinfer._executor.loaded import LoadedStage
 from glinfer._executor.plan_cache import PlanCache
@@ -48,6 +49,8 @@ class Context(Planner):
     may_begin_again: bool = False
     #: Whether the run in progress is outside the device's `call`.
     is_off_thread: bool = False
+    #: What random operators count from, if the model has any.
+    draws: Draws | None = None
     _runners: dict[Hashable, Runner] = field(default_factory=dict)
     _all_stages: weakref.WeakSet[Stages] = field(default_factory=weakref.WeakSet)
 
@@ -79,11 +82,13 @@ class Context(Planner):
     @functools.cached_property
     def on_numpy(self) -> Context:
         """Where the nodes that the device refuses are run, by their own lowering."""
-        return Context(self.registry, self.registry.backends["numpy"].open({}), self.options, host_fallback=True)
+        device = self.registry.backends["numpy"].open({})
+        options = {**self.options, "longest_recurrence": device.longest_recurrence}
+        return Context(self.registry, device, options, host_fallback=True, draws=self.draws)
 
     def compute_on_host(self, node: Node, inputs: list[Any], *, lowered: bool = True) -> list[Any]:
         if not lowered or self.device.info.kind == "host":
-            return run_on_host(node, inputs, self.registry, self.options)
+            return run_on_host(node, inputs, self.registry, {**self.options, "longest_recurrence": None})
         named = tuple(filter(None, node.outputs))
         if "alone" not in node.memo:
             node.memo["alone"] = Graph(onnx.GraphProto(), node.reads, named, {}, (node,))
@@ -140,6 +145,8 @@ class Runner:
     def run(self, feeds: Mapping[str, Any], to_host: frozenset[str] = _NOTHING) -> list[Any]:
         """The graph's outputs. Those in `to_host` are read back with their plan, which is the cheapest time."""
         values = {**self.graph.constants, **feeds}
+        if self._context.draws is not None:
+            values[COUNTERS] = self._context.draws.take()
         position = 0
         while position < len(self.graph.nodes):
             loaded, symbols = self._stage_at(position, values)
@@ -214,7 +221,9 @@ class Runner:
 
 def _is_random(node: Node, registry: Registry) -> bool:
     if "is random" not in node.memo:
-        node.memo["is random"] = any(x.random for x in registry.operators.get((node.domain, node.op_type), ()))
+        node.memo["is random"] = any(
+            x.random and x.kind != "lowering" for x in registry.operators.get((node.domain, node.op_type), ())
+        )
     return bool(node.memo["is random"])
 
 

@@ -10,7 +10,7 @@ from glinfer import dtypes
 from glinfer.backend import DeviceTensor
 from glinfer.dtypes import Array
 from glinfer.ir import Constant
-from glinfer.program import Argument, Formula, Plan, plain_data
+from glinfer.program import Argument, Formula, Plan, Prefix, plain_data
 
 #: A value's name, and its position in any sequences.
 Path: TypeAlias = tuple[Any, ...]
@@ -63,6 +63,8 @@ class Stage:
         described: Any = self.plan.inputs[source.position] if isinstance(source, Argument) else source
         sizes = getattr(described, "shape" if isinstance(axis, int) else "elements", None) or ()
         position = axis if isinstance(axis, int) else axis[1]
+        if isinstance(source, Prefix) and axis == source.axis:
+            return ("counted", result)
         return sizes[position] if position < len(sizes) else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.operands import as_float, one_of
+from glinfer._ops.randomness import dropped_out
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError, UnsupportedError
@@ -129,8 +130,15 @@ def dropout_by_attributes(x: Tensor, *, ratio: float = 0.5, node: NodeInfo) -> t
 
 @OPERATORS.op("Dropout", since=12)
 def dropout(
-    x: Tensor, ratio: Tensor | None = None, training_mode: T.Known | None = None, *, seed: int | None = None
+    x: Tensor,
+    ratio: Tensor | None = None,
+    training_mode: T.Known | None = None,
+    *,
+    seed: int | None = None,
+    info: NodeInfo,
 ) -> tuple[Tensor, Tensor]:
-    if training_mode and (ratio is None or known_array(ratio).any()):
-        raise UnsupportedError("in training it draws random numbers")
+    if training_mode and (share := 0.5 if ratio is None else float(known_array(ratio).item())):
+        if seed is not None or not 0 < share < 1:
+            raise UnsupportedError("with a seed it draws NumPy's random numbers")
+        return dropped_out(x, share, info)
     return x, T.full(x.shape, True, dtypes.BOOL)

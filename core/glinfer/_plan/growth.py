@@ -37,6 +37,18 @@ class GrowingOutputs:
         self._growing[position] = stored_past, axis, None if is_intact is None else len(self.computed)
         self.computed += [] if is_intact is None else [is_intact]
 
+    def with_flags_merged(self, copies: Sequence[Tensor]) -> list[Tensor]:
+        """Given a copy of each of `computed`, after the passes: the same, but with the layers' equal flags only once."""
+        merged, positions = list(copies[: len(self._outputs)]), dict[object, int]()
+        for position, (past, axis, flags) in self._growing.items():
+            if flags is not None:
+                original = tuple(map(id, copies[flags].source.operands)) or flags
+                if original not in positions:
+                    positions[original] = len(merged)
+                    merged.append(copies[flags])
+                self._growing[position] = past, axis, positions[original]
+        return merged
+
     def described(self, schedule: Schedule) -> Schedule:
         """The schedule of `computed`, with the outputs that were asked for."""
         outputs = list(schedule.outputs[: len(self._outputs)])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +27,7 @@ from glinfer.errors import BackendError, GlinferError, ModelError, PluginError, 
 from glinfer.ir import Constant, Depends, Tensor, current, post_order, upper_bound
 from glinfer.ir.graph import constant, label_new, map_
 from glinfer.ir.known import NeedsRunError, known_array, known_values
+from glinfer.tensor.sequential import Counted
 from glinfer.tensor.views import RangeCheck
 
 #: Gives the value of a name: a Tensor, a list of them (a sequence), or None (an empty optional).
@@ -79,12 +82,17 @@ def call_body(node: Node, body: Graph, inputs: Sequence[Any], call: Callable[...
 
 
 def bind_node(
-    node: Node, wrap: Callable[[Graph], Subgraph], compute: Callable[..., Any], options: Mapping[str, Any]
+    node: Node,
+    wrap: Callable[[Graph], Subgraph],
+    compute: Callable[..., Any],
+    options: Mapping[str, Any],
+    draw: Callable[[], Any] | None = None,
 ) -> tuple[dict[str, Any], Callable[[], NodeInfo]]:
     """The attributes and the NodeInfo for a contract, with graphs made callable by `wrap`."""
 
     def info() -> NodeInfo:
-        return NodeInfo(node.opset, tuple(map(bool, node.outputs)), compute, options, node.memo.setdefault("state", {}))
+        state = node.memo.setdefault("state", {})
+        return NodeInfo(node.opset, tuple(map(bool, node.outputs)), compute, options, state, draw)
 
     return {name: wrap(value) if isinstance(value, Graph) else value for name, value in node.attributes.items()}, info
 
@@ -114,7 +122,7 @@ def _compute_in_line(function: Callable[..., Any], *values: Any, **settings: Any
 
 def planning_value(role: str, value: Any) -> Any:
     """An input or an attribute as `T.Known`, `T.Ints` or `T.Int`."""
-    if role in ("known", "outline"):
+    if role == "known":
         return known_array(value) if isinstance(value, Tensor) else np.asarray(value)
     items = (known_values(value) if isinstance(value, Tensor) else np.asarray(value)).ravel().tolist()
     items = [int(item) if isinstance(item, float | bool) else item for item in items]
@@ -126,6 +134,8 @@ def planning_value(role: str, value: Any) -> Any:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list):
         return [tensor for item in value for tensor in tensors_in(item)]
+    if isinstance(value, Counted):
+        return [value.elements, value.size]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -149,7 +159,9 @@ class _Inlined:
             return values[name]
 
         for node in self.graph.nodes:
-            values.update(self.lowering.lower(node, lookup))
+            values.update(made := self.lowering.lower(node, lookup))
+            if any(isinstance(value, Counted) for value in made.values()):
+                raise NeedsRunError
         require_rounding(tensors_in([lookup(name) for name in self.graph.outputs if name in self.graph.shared]))
         return [lookup(name) for name in self.graph.outputs]
 
@@ -164,6 +176,9 @@ class Lowering:
     fold_on_host: Callable[[Node, list[Any]], list[Any]]
     #: The most that a folded node's inputs may depend on. Folding what depends on sizes ties the plan to them.
     foldable: Depends
+    #: Gives the input from which random operators count, if the run has one.
+    run_counters: Callable[[], Tensor] | None = None
+    _draws: Counter[str] = field(default_factory=Counter)
     #: The arithmetic on sizes that the device refuses, and that which follows from it.
     _refused_sizes: set[Tensor] = field(default_factory=set)
     _checks: RangeChecks = field(default_factory=RangeChecks)
@@ -204,9 +219,13 @@ class Lowering:
         reason = "it is computed in NumPy"
         if not schemas.local_function(node):
             if contract := find("lowering"):
-                bound = bind_node(node, wrap, _compute_in_line, self.options)
+                draw = functools.partial(self._draw, node)
+                bound = bind_node(node, wrap, _compute_in_line, self.options, draw)
                 try:
-                    return contract._invoke(inputs, *bound, planning_value)
+                    results = contract._invoke(inputs, *bound, planning_value)
+                    if self.device.reads_counts or not any(isinstance(x, Counted) for x in results):
+                        return results
+                    contract = None
                 except UnsupportedError as error:
                     reason = str(error)
             if find("control"):
@@ -220,6 +239,12 @@ class Lowering:
             return call_body(node, body, inputs, wrap(body))
         except NeedsHostError:
             raise NeedsRunError from None  # the body then runs as a graph of its own, node by node
+
+    def _draw(self, node: Node) -> tuple[Tensor, int]:
+        if self.run_counters is None:
+            raise UnsupportedError("random numbers are drawn only in a session")
+        self._draws[node.label] += 1  # a loop that is put in line lowers its body many times
+        return self.run_counters(), zlib.crc32(f"{node.label} {self._draws[node.label]}".encode(errors="replace"))
 
     def _admit(self, node: Node, outputs: list[Tensor]) -> None:
         fresh = label_new(outputs, (node.label,))
@@ -253,10 +278,8 @@ class Lowering:
         return None if isinstance(tensor.source, Constant) else self.device.refusal(tensor)
 
     def _can_fold(self, node: Node, inputs: list[Any]) -> bool:
-        host = self.registry.operator(node.domain, node.op_type, node.opset, "host")
-        return not (
-            node.subgraphs or (host and host.random) or any(x.depends > self.foldable for x in tensors_in(inputs))
-        )
+        is_random = any(x.random for x in self.registry.operators.get((node.domain, node.op_type), ()))
+        return not (node.subgraphs or is_random or any(x.depends > self.foldable for x in tensors_in(inputs)))
 
 
 def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:
@@ -283,7 +306,7 @@ def _nested(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _typed(value: Any, dtype: dtypes.DType | None) -> Any:
     """A result under the type that the schema gives it, so that a lowering need not mind float16."""
-    if not isinstance(value, Tensor | list | None):
+    if not isinstance(value, Tensor | Counted | list | None):
         raise PluginError(f"its function gave {type(value).__name__}, not a tensor")
     if dtype is None or not isinstance(value, Tensor) or value.dtype == dtype:
         return value

@@ -26,6 +26,7 @@ def make_schedule(outputs: Sequence[Tensor], guards: Guards, registry: Registry,
         copy.origin = original.origin
     for graph_pass in registry.passes:
         graph_pass.run(copies)
+    copies = growing.with_flags_merged(copies)
     round_marked(copies)
     kernels = registry.kernels(device)
     schedule = growing.described(join_in_place(_steps_of(copies, guards, kernels, device, folds=True), device))

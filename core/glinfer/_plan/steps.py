@@ -124,6 +124,9 @@ class _Builder:
 
     def _laid_out(self, tensor: Tensor, source: Map | Reduce, kernel: Kernel, origin: tuple[str, ...]) -> Step:
         order = list(range(tensor.ndim)) if self._is_row_major(tensor) else _order_of_reads(source)
+        if isinstance(source, Map) and not self._is_row_major(tensor):  # a broadcast is stored without its repeats
+            used = set(ir.walk(source.body))
+            order = [n for n in order if not source.axes[n].args or source.axes[n].args[0] in used]
         memory = _memory([tensor.shape[axis] for axis in order], tensor)
         logical, axes = [source.axes[axis] for axis in order], ir.variables(memory.shape)
         self._view(tensor, memory, logical)
@@ -134,9 +137,7 @@ _MAX_LABELS = 64
 
 
 def _memory(shape: Sequence[ir.Size], like: Tensor) -> Tensor:
-    memory = Tensor(
-        shape, dtypes.compute_type(like.dtype), Written(like.dtype == dtypes.FLOAT16 and like._is_declared)
-    )
+    memory = Tensor(shape, dtypes.compute_type(like.dtype), Written(like.dtype == dtypes.FLOAT16 and like._is_declared))
     memory.depends, memory.bounds, memory.origin = ir.Depends.DATA, like.bounds, like.origin
     return memory
 
@@ -145,7 +146,9 @@ def _spread_declared(tensors: Sequence[Tensor]) -> None:
     """A view of a node's result holds that result's values, and so does a tensor of which a result is a whole view."""
     views = [(x, x.source.body.value) for x in tensors if isinstance(x.source, Map) and x.source.body.op == "load"]
     for view, original in reversed(views):
-        original._is_declared |= view._is_declared and view.dtype == original.dtype and ir.same_size(view.size, original.size)
+        original._is_declared |= (
+            view._is_declared and view.dtype == original.dtype and ir.same_size(view.size, original.size)
+        )
     for view, original in views:
         view._is_declared |= original._is_declared and view.dtype == original.dtype
 

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 from onnx import ModelProto
 
+from glinfer._executor.draws import Draws, may_draw
 from glinfer._executor.plan_cache import PlanCache
 from glinfer._executor.runner import Context, MustPlanError, Runner
 from glinfer._frontend.files import ModelSource
@@ -80,7 +81,9 @@ class InferenceSession:
         graph = model.read_graph()
         shared = {**options.shared(), "layouts": registry.layouts}
         device = open_device(registry, options.backend, shared, options.of_backend.keys(), options.host_fallback)
-        self._context = Context(registry, device, shared, options.host_fallback)
+        draws = Draws() if may_draw(use.op_type for use in model.operators) else None
+        shared = {**shared, "longest_recurrence": device.longest_recurrence}
+        self._context = Context(registry, device, shared, options.host_fallback, draws=draws)
         self._context.frees_all_axes = _takes_any_size(model, registry, device)
         self._finalizer = weakref.finalize(self, _release, self._context)
         self._options, self._proto = options, model.proto
@@ -149,6 +152,8 @@ class InferenceSession:
             # Taken outside the device's thread, which then never waits, and which finishes a run that Ctrl-C left.
             with self._lock:
                 self._check_usable()
+                if self._context.draws is not None:
+                    self._context.draws.next_run()
                 return self._warm_or_cold(lambda: self._run(names, values, overridden, kept, targets))
         except GlinferError:
             raise
@@ -191,6 +196,7 @@ class InferenceSession:
     def _seed_from(self, seeds: random.Random | None) -> None:
         """Before the first run, say where random operators that have no seed take one."""
         self._context.options = {**self._context.options, "seeds": seeds}
+        self._context.draws = self._context.draws and Draws(seeds)
 
     def _known(self, output_names: Iterable[str]) -> tuple[str, ...]:
         names = several(output_names)
@@ -240,8 +246,9 @@ class InferenceSession:
         kept: tuple[str, ...],
         targets: Mapping[str, Any],
     ) -> list[Any]:
-        device = self._context.device
-        adopted = []
+        device, adopted = self._context.device, []
+        if self._context.draws is not None:
+            self._context.draws.begin_again()
         for name, value in values.items():
             if type(value) is Foreign:
                 values[name] = value.adopt(device)

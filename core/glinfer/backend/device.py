@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,6 +57,10 @@ class DeviceTensor(ABC):
     def numpy(self) -> Array:
         """A copy on the host. Any thread may call it."""
 
+    def prefix(self, shape: tuple[int, ...]) -> DeviceTensor | Array:
+        """The first of a vector's elements, in another shape."""
+        return self.numpy()[: math.prod(shape)].reshape(shape)
+
     def defer_range_check(self, label: str, low: int, high: int) -> bool:
         """Whether it takes over checking that its elements lie in `low..high`, as one that has no data yet must."""
         return False
@@ -103,6 +108,8 @@ class Device(ABC):
     families: tuple[str, ...] = ()
     #: Whether it has a kernel for `Append`, and honours an output's `growth`.
     grows_caches = False
+    #: Whether operators whose sizes depend on data run on it. It then has a kernel for `Suppression`.
+    reads_counts = False
 
     def inputs_taken(self, tensor: Tensor) -> int:
         """How many of a step's inputs a tensor in memory takes up: more than one if it is split."""
@@ -141,6 +148,10 @@ class Device(ABC):
     def memory(self) -> tuple[int, int]:
         """The bytes of device memory that the session holds now, and the most that it has held."""
         return 0, 0
+
+    def longest_recurrence(self, weights: int, sequences: int) -> int:
+        """The most steps in a `Recurrence` with so many weights in a direction, or 0 if its kernel does not suit."""
+        return 0
 
     def can_alias(self, whole: Tensor) -> bool:
         """Whether a schedule may place other tensors inside this one's memory. See `Schedule.aliases`."""

@@ -1,5 +1,7 @@
 """A plan: a kernel set's Program, the inputs that it is valid for, and where each of its results comes from."""
 
+from __future__ import annotations
+
 from typing import Any, TypeAlias
 
 from glinfer.dtypes import DType
@@ -44,7 +46,17 @@ class FromSizes:
     elements: tuple[Formula, ...]
 
 
-Source: TypeAlias = Argument | Computed | FromSizes | Blob
+@plain_data
+class Prefix:
+    """The first elements of one of the Program's outputs. Their size along `axis` is another, which is read back."""
+
+    elements: Source
+    shape: tuple[Formula, ...]
+    axis: int
+    size: Source
+
+
+Source: TypeAlias = Argument | Computed | FromSizes | Prefix | Blob
 
 
 @plain_data

@@ -21,11 +21,11 @@ def session_of(body, feeds, constants=None, **options):
 
 
 def test_a_host_node_is_reported_or_refused(backend):
-    body, feeds = "r = Relu(x) n = NonZero(r) y = Add(n, n)", {"x": f32([[1, -1], [0, 2]])}
+    body, feeds = "r = Relu(x) n = Unique(r) y = Add(n, n)", {"x": f32([[1, -1], [0, 2]])}
     with session_of(body, feeds, backend=backend) as session:
-        assert session.run(None, feeds)[0].tolist() == [[0, 2], [0, 2]]
-        assert session.host_nodes == {"NonZero 'n'": "the size of its result depends on its data"}
-    with pytest.raises(UnsupportedError, match="NonZero 'n'"):
+        assert session.run(None, feeds)[0].tolist() == [0, 2, 4]
+        assert session.host_nodes == {"Unique 'n'": "the size of its result depends on its data"}
+    with pytest.raises(UnsupportedError, match="Unique 'n'"):
         check(backend, body, feeds)
 
 

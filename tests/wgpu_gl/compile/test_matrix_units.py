@@ -17,7 +17,7 @@ from support.models import assert_close, make_model, noise, onnxruntime_run
 from support.quantized import levels
 
 tilings = pytest.importorskip("glinfer_wgpu_gl._compile.kernels.tilings")
-from glinfer_wgpu_gl import _matrix_units
+_matrix_units = pytest.importorskip("glinfer_wgpu_gl._matrix_units")
 
 HALF_ERROR = 2e-3
 

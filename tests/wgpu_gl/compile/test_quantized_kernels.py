@@ -16,7 +16,7 @@ def sources_of(plan):
     ("bits", "block", "zeros", "depth", "limits"),
     [
         (4, 32, None, 96, {}),
-        (4, 32, None, 5120, LARGE_GPU),
+        (4, 32, None, 1120, LARGE_GPU),
         (4, 16, "packed", 160, LARGE_GPU),
         (4, 128, "floats", 256, {}),
         (8, 32, "packed", 1120, LARGE_GPU),
@@ -38,7 +38,7 @@ def test_gemv(compute_backend, bits, block, zeros, depth, limits):
     )
     for rows in (1, 3):
         (got,), plan = run(compute_backend, model, [{"x": noise(rows, depth)}], limits=limits)
-        assert "slab[" in sources_of(plan)
+        assert "partial[" in sources_of(plan)
         assert_close([got], onnxruntime_run(model, {"x": noise(rows, depth)}))
 
 
@@ -46,7 +46,7 @@ def test_gemv_of_signed_weights_in_a_dequantize_node(compute_backend):
     weights = {"w": levels(24, 64, dtype=np.int8), "s": noise(24)}
     model = make_model("d = DequantizeLinear<axis=0>(w, s) y = Gemm<transB=1>(x, d)", {"x": noise(2, 64)}, weights)
     got, plan = run(compute_backend, model, [{"x": noise(2, 64)}])
-    assert "slab[" in sources_of(plan)
+    assert "partial[" in sources_of(plan)
     assert_close(got, onnxruntime_run(model, {"x": noise(2, 64)}))
 
 

@@ -78,7 +78,7 @@ def begin(
         raise ModelError("X, W and R must have three axes")
     if cell.batch_first:
         x, initial = T.move_axis(x, 0, 1), [None if part is None else T.move_axis(part, 0, 1) for part in initial]
-    matrix, recurrent = _matrix(w), _matrix(r)
+    matrix, recurrent = matrix_of(w), matrix_of(r)
     (steps, batch, inputs), directions = x.shape, len(cell.backwards)
     hidden = cell.hidden_size or recurrent.shape[1]
     width = _GATES[cell.kind] * hidden
@@ -126,7 +126,7 @@ def advance(
     steps: int,
 ) -> list[Tensor]:
     """The state after some steps from `start`, and h after each of them. A step past the end changes nothing."""
-    stepper = _Stepper(cell, shares, lengths, T.reshape(start, ()), _matrix(r), len(r) > 1, bias, peepholes)
+    stepper = Stepper(cell, shares, lengths, T.reshape(start, ()), matrix_of(r), len(r) > 1, bias, peepholes)
     history = []
     for step in range(steps):
         state = stepper.next_state(state, step)
@@ -156,7 +156,7 @@ def finish(
 
 
 @dataclass(frozen=True, eq=False)
-class _Stepper:
+class Stepper:
     cell: Cell
     shares: Tensor
     lengths: Tensor | None
@@ -167,15 +167,19 @@ class _Stepper:
     peepholes: Tensor | None
 
     def next_state(self, state: Tensor, step: int) -> Tensor:
+        return T.stored(T.map(state.shape, self.update(state, step)))
+
+    def update(self, state: Tensor, step: Expr | int) -> Callable[..., Any]:
+        """The function from an index to the state's element there after a step."""
         h = T.map(state.shape[1:], lambda *i: state[(0, *i)])
         now = as_index(self.start[()]) + step
         update = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[self.cell.kind](state, h, now)
-        return T.stored(T.map(state.shape, lambda *i: T.where(now < self._length(i[2]), update(*i), state[i])))
+        return lambda *i: T.where(now < self._length(i[2]), update(*i), state[i])
 
     def _length(self, b: Expr) -> Any:
         return self.shares.shape[0] if self.lengths is None else as_index(self.lengths[b])
 
-    def _product(self, h: Tensor, first_gate: int, gates: int) -> Tensor:
+    def product(self, h: Tensor, first_gate: int, gates: int) -> Tensor:
         hidden = h.shape[-1]
         matrix = T.narrow(self.recurrent, 2, first_gate * hidden, gates * hidden)
         # Stored, it takes no epilogue that names the step, and so one shader serves all steps.
@@ -185,18 +189,18 @@ class _Stepper:
         return self.shares[self.cell.time(now, d, self._length(b)), b, d, column]
 
     def _rnn(self, state: Tensor, h: Tensor, now: Expr) -> Callable[..., Any]:
-        product = self._product(h, 0, 1)
+        product = self.product(h, 0, 1)
         return lambda _, d, b, j: self.cell.activate(0, d, self._share(now, d, b, j) + product[d, b, j])
 
     def _gru(self, state: Tensor, h: Tensor, now: Expr) -> Callable[..., Any]:
         cell, hidden = self.cell, h.shape[-1]
-        product = self._product(h, 0, 3 if cell.linear_before_reset else 2)
+        product = self.product(h, 0, 3 if cell.linear_before_reset else 2)
 
         def gate(d: Expr, b: Expr, column: Expr) -> Expr:
             return cell.activate(0, d, self._share(now, d, b, column) + product[d, b, column])
 
         if not cell.linear_before_reset:
-            after_reset = self._product(T.map(h.shape, lambda d, b, j: gate(d, b, hidden + j) * h[d, b, j]), 2, 1)
+            after_reset = self.product(T.map(h.shape, lambda d, b, j: gate(d, b, hidden + j) * h[d, b, j]), 2, 1)
 
         def update(_: Expr, d: Expr, b: Expr, j: Expr) -> Expr:
             if cell.linear_before_reset:
@@ -211,7 +215,7 @@ class _Stepper:
 
     def _lstm(self, state: Tensor, h: Tensor, now: Expr) -> Callable[..., Any]:
         cell, hidden = self.cell, h.shape[-1]
-        product = self._product(h, 0, 4)
+        product = self.product(h, 0, 4)
 
         def update(part: Expr, d: Expr, b: Expr, j: Expr) -> Any:
             def gate(number: int, seen: Expr | None) -> Expr:
@@ -234,7 +238,7 @@ def _expect(name: str, x: Tensor | None, *shape: T.Size) -> None:
         raise ModelError(f"{name} does not fit the other inputs: it has {list(x.shape)} where {list(shape)} is needed")
 
 
-def _matrix(weights: Weights) -> Tensor:
+def matrix_of(weights: Weights) -> Tensor:
     """[d, inputs, gates * j]. A quantized matrix stays so in memory, and is widened as it is read."""
     if len(weights) == 1:
         return T.move_axis(weights[0], 1, 2)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. A short sequence of a fixed length is put in line; any other replays one plan of a few steps."""
+"""RNN, GRU and LSTM. A short sequence of a fixed length is put in line; any other replays a plan of some steps."""
 
 import functools
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glinfer._ops.control import cells, pieces
+from glinfer._ops.control import cells, in_one_kernel, pieces
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
+from glinfer.dtypes import FLOAT32, compute_type
 from glinfer.errors import ModelError, UnsupportedError
-from glinfer.ir import Sym
+from glinfer.ir import Sym, ceil_div, hint
 from glinfer.ir.known import NeedsRunError
 from glinfer.tensor import Tensor
 
@@ -108,19 +109,37 @@ def _run(
     lengths: Any,
     initial: list[Any],
 ) -> tuple[Any, ...]:
-    length, steps = x.shape[cell.batch_first], _STEPS_IN_A_PLAN
+    length, longest = x.shape[cell.batch_first], _longest_in_one_kernel(cell, info, x, r)
     if isinstance(x, Tensor):
-        if isinstance(length, Sym) or length > steps:
+        if isinstance(length, Sym) or length > max(longest, _STEPS_IN_A_PLAN):
             raise NeedsRunError
-        steps = max(length, 1)
     else:
         # Zeros made for each batch size arrive as constants, and would each need a plan.
         x, lengths, *initial = map(pieces.as_data, (x, lengths, *initial))
     shares, state, lengths = info.compute(cells.begin, x, w, r, bias, peepholes, lengths, initial, cell=cell)
-    blocks = []
-    for start in range(0, max(length, 1), steps):
+    blocks, length = [], max(length, 1)
+    steps = (
+        ceil_div(length, ceil_div(length, longest))
+        if longest
+        else length
+        if isinstance(x, Tensor)
+        else _STEPS_IN_A_PLAN
+    )
+    for start in range(0, length, steps):
         operands = shares, state, lengths, np.array(start, np.int32), r, bias, peepholes
-        state, block = info.compute(cells.advance, *operands, cell=cell, steps=steps)
+        if longest:
+            state, block = info.compute(in_one_kernel.advance, *operands, np.array(steps, np.int32), cell=cell)
+        else:
+            state, block = info.compute(cells.advance, *operands, cell=cell, steps=steps)
         blocks.append(block)
     history = pieces.pile(info, blocks) if info.outputs[0] else None
     return tuple(info.compute(cells.finish, shares, state, lengths, history, cell=cell, dtype=x.dtype))
+
+
+def _longest_in_one_kernel(cell: cells.Cell, info: NodeInfo, x: Any, r: list[Any]) -> int:
+    """The most steps that the device runs in one dispatch, or 0 if it takes them one by one."""
+    longest, shape = info.options.get("longest_recurrence"), r[0].shape
+    if longest is None or len(r) > 1 or len(shape) != 3 or len(x.shape) != 3 or compute_type(x.dtype) != FLOAT32:
+        return 0
+    steps: int = longest(int(shape[1] * shape[2]), hint(shape[0] * x.shape[not cell.batch_first]))
+    return steps

@@ -46,7 +46,7 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
     weights = {x: Weight(x.source, form) for x, form in formats.items() if isinstance(x.source, Constant)}
     homes: dict[Tensor, int | Weight] = {**slots, **weights}
     numbers = {tensor: number for number, tensor in enumerate(homes)}
-    linker = Linker(schedule.aliases, formats, sizes, target)
+    linker = Linker(schedule.aliases, formats, sizes, halves, target)
     modules = [[linker.link(one.launch, one.output) for one in own] for own in passes]
     growing = _growing(schedule, passes, formats)
     shaders: dict[ShaderCode, int] = {}

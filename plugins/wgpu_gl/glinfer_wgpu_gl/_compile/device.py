@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from glinfer import dtypes, ir
+from glinfer import tensor as T
 from glinfer.backend import DeviceInfo, ProgramDevice, Schedule, Step
 from glinfer.ir import Constant, Expr, Map, Reduce, Tensor
 from glinfer_wgpu_gl._compile.compiler import compile_schedule
+from glinfer_wgpu_gl._compile.kernels import recurrences, suppression
 from glinfer_wgpu_gl._compile.kernels.catalogue import FAMILY
 from glinfer_wgpu_gl._compile.linking import pieces
 from glinfer_wgpu_gl._format import Format
@@ -20,7 +22,7 @@ class TargetDevice(ProgramDevice):
     """Compiles for a Target, which need not be any real device's."""
 
     families: tuple[str, ...] = (FAMILY,)
-    has_variants = True
+    has_variants = reads_counts = True
 
     def __init__(self, info: DeviceInfo, target: Target) -> None:
         self.info, self.target = info, target
@@ -45,9 +47,14 @@ class TargetDevice(ProgramDevice):
         source = tensor.source
         nodes: Sequence[Expr] = ir.walk(source.body) if isinstance(source, Map | Reduce) else ()
         types = {tensor.dtype, *(x.dtype for x in source.operands), *(node.dtype for node in nodes)}
+        if isinstance(source, T.Suppression) and not suppression.fits(tensor, self.limits):
+            return "one workgroup would take too long over so many boxes"
         if dtypes.FLOAT64 in types:
             return "shaders have no float64"
         return next((f"shaders have no {t}" for t in types if dtypes.compute_type(t).kind not in "biuf"), None)
+
+    def longest_recurrence(self, weights: int, sequences: int) -> int:
+        return recurrences.most_steps(weights, sequences, self.limits)
 
     def can_alias(self, whole: Tensor) -> bool:
         return pieces(whole.size, Format.wide(whole.dtype), self.target) == 1

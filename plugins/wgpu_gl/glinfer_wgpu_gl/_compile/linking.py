@@ -1,13 +1,14 @@
 """Completes a launch's code with the functions that reach its buffers, once their formats are known."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from glinfer import ir
 from glinfer.backend import BufferAlias
 from glinfer.ir import Size, Tensor
 from glinfer_wgpu_gl._compile.shader import Access, Launch, uniform
+from glinfer_wgpu_gl._compile.shortcuts import for_halves
 from glinfer_wgpu_gl._compile.storage import element_type, encoded_quad, read_functions, scalar_type, vector_type
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._target import Target
@@ -44,6 +45,8 @@ class Linker:
     aliases: Mapping[Tensor, BufferAlias]
     formats: Mapping[Tensor, Format]
     workspace_sizes: Mapping[Tensor, Size]
+    #: The activations that may be rounded to halves.
+    halves: Container[Tensor]
     target: Target
 
     def link(self, launch: Launch, output: Tensor) -> Module:
@@ -96,7 +99,8 @@ class Linker:
             define(header, bind(output, "result", "{} = value;", *element_type(form, False)))
             if "quad" in launch.writes.uses:
                 define(quad_header, [f"result_put(4 * i + {lane}, value[{lane}]);" for lane in range(4)])
-        return Module("".join(functions) + launch.code, launch.threads, tuple(bindings), launch.shared, tuple(uniforms))
+        code = for_halves(launch.code) if launch.is_smooth and output in self.halves else launch.code
+        return Module("".join(functions) + code, launch.threads, tuple(bindings), launch.shared, tuple(uniforms))
 
 
 def pieces(elements: Size, form: Format, target: Target) -> int:

@@ -12,9 +12,11 @@ from glinfer import dtypes, ir
 from glinfer.backend import Step
 from glinfer.codegen import Printer
 from glinfer.ir import Expr, Size, Sym, Tensor
+from glinfer_wgpu_gl._compile.shortcuts import ROUNDED_QUOTIENT
 from glinfer_wgpu_gl._compile.storage import as_bytes, as_halves, scalar_type, vector_type
 
 LANES = "xyzw"
+_STEPWISE = frozenset({"floor", "ceil", "trunc", "round", "rem", "mod", "cast", "bitcast", "eq", "sin", "cos", "tan"})
 
 
 @dataclass
@@ -43,10 +45,14 @@ class Launch:
     writes: Access
     shared: dict[str, tuple[str, int]]
     symbols: tuple[Sym, ...]
+    #: Whether a small error in its float arithmetic stays small: it neither rounds to whole numbers nor tests equality.
+    is_smooth: bool = False
 
 
 class Shader(Printer):
     """A shader for one step. In `main`, `thread` counts within the workgroup and `group` counts workgroups."""
+
+    library = {**Printer.library, "rounded_quotient": ROUNDED_QUOTIENT}  # noqa: RUF012
 
     def __init__(self, step: Step, threads: int) -> None:
         super().__init__()
@@ -56,6 +62,7 @@ class Shader(Printer):
         self._shared: dict[str, tuple[str, int]] = {}
         self._symbols: dict[Hashable, tuple[int, Sym]] = {}
         self._groups: Size = 1
+        self._is_smooth = True
 
     @contextlib.contextmanager
     def main(self, groups: Size) -> Iterator[None]:
@@ -69,7 +76,7 @@ class Shader(Printer):
     def launch(self, flops: Size = 0) -> Launch:
         code = "\n".join(self.lines) + "\n"
         symbols = tuple(symbol for _, symbol in self._symbols.values())
-        parts = self._reads, self._writes, self._shared, symbols
+        parts = self._reads, self._writes, self._shared, symbols, self._is_smooth
         return Launch(self.functions(code) + code, self._threads, self._groups, flops, *parts)
 
     def shared(self, name: str, kind: str, count: int) -> None:
@@ -150,6 +157,18 @@ class Shader(Printer):
             with self.block(f"if ({self.value(condition)})"):
                 yield
 
+    def code(self, node: Expr, args: list[str]) -> str:
+        if not node.args or node.args[0].dtype.kind != "f":
+            return super().code(node, args)
+        operand = node.args[0]
+        self._is_smooth &= node.op not in _STEPWISE
+        if node.op == "round" and operand.op == "div":
+            return f"rounded_quotient({', '.join(map(self.value, operand.args))})"
+        if node.op == "cast" and node.dtype.kind in "iu" and (clipped := _clipped_to_a_byte(operand, node.dtype)):
+            x, low, high = map(self.value, clipped)
+            return f"{self.type_name(node.dtype)}(isnan_float({x}) ? 0.0 : clamp({x}, {low}, {high}))"
+        return super().code(node, args)
+
     def symbol(self, size: Sym) -> str:
         return uniform(self._symbols.setdefault(size.key, (len(self._symbols), size))[0])
 
@@ -197,6 +216,15 @@ class Shader(Printer):
 def uniform(number: int) -> str:
     """Code for one of a shader's own uniforms, which follow the two that all have."""
     return f"uniforms.sizes[{(number + 2) // 4}].{LANES[(number + 2) % 4]}"
+
+
+def _clipped_to_a_byte(value: Expr, dtype: dtypes.DType) -> tuple[Expr, Expr, Expr] | None:
+    """The operand and the two bounds of a clip that keeps a float within an integer type of one byte."""
+    if dtype.itemsize > 1 or value.op != "min" or value.args[0].op != "max":
+        return None
+    (x, low), high = value.args[0].args, value.args[1]
+    least, greatest = dtypes.integer_range(dtype)
+    return (x, low, high) if low.op == high.op == "const" and least <= low.value <= high.value <= greatest else None
 
 
 def is_a_run(elements: Sequence[Expr]) -> bool:

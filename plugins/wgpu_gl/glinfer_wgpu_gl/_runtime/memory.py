@@ -27,7 +27,7 @@ _PACKED_AHEAD, _PACKED_AHEAD_BYTES = 128, 1 << 26
 class Room:
     """A buffer that caches of growing lengths share. Only the longest may grow further, so no tensor ever changes."""
 
-    __slots__ = ("used",)
+    __slots__ = ("__weakref__", "used")
 
     def __init__(self, used: int) -> None:
         self.used = used
@@ -56,10 +56,19 @@ class BufferTensor(DeviceTensor):
             self.driver.call(lambda: self.driver.submit(job))
         return row_major(array, self.leading_axis)
 
+    def prefix(self, shape: tuple[int, ...]) -> DeviceTensor:
+        return _Prefix(self, shape)
+
+
+class _Prefix(BufferTensor):
+    def __init__(self, whole: BufferTensor, shape: tuple[int, ...]) -> None:
+        super().__init__(whole.driver, whole.buffer, shape, whole.dtype, whole.format)
+        self._whole = whole  # whose buffer would otherwise be used again
+
 
 def lies_as(value: object, wanted: _program.Transfer, driver: Driver) -> TypeGuard[BufferTensor]:
     """Whether a value is on a driver's device, in the form that a Program takes. Any other goes by way of the host."""
-    if type(value) is not BufferTensor or value.driver is not driver:
+    if not isinstance(value, BufferTensor) or value.driver is not driver:
         return False
     return value.leading_axis == wanted.leading_axis and value.format.dtype == wanted.format.dtype
 
@@ -143,18 +152,27 @@ class Memory:
         length, row = shape[axis], math.prod(shape[:axis] + shape[axis + 1 :])
         spare = max(min(_SPARE_POSITIONS, _SPARE_ELEMENTS // max(row, 1)), length // 8)
         nbytes = min(form.nbytes((length + spare) * row), self._limits.buffer_bytes // 16 * 16)
-        tensor = BufferTensor(self._driver, self.allocate(max(nbytes, 16)), shape, dtype, form, axis)
+        tensor = BufferTensor(
+            self._driver, self._reused(nbytes) or self.allocate(max(nbytes, 16)), shape, dtype, form, axis
+        )
         tensor.room = Room(length)
+        self._recycle_after(tensor.room, tensor.buffer)
         return tensor
 
     def tensor(self, shape: tuple[int, ...], dtype: DType, form: Format, leading_axis: int = 0) -> BufferTensor:
         """An unfilled tensor. Its buffer is used again once it is dropped."""
         nbytes = max(form.nbytes(math.prod(shape)), 16)
-        fitting = next((n for n, spare in enumerate(self._spare) if nbytes <= spare.nbytes <= 2 * nbytes), None)
-        buffer = self.allocate(self._with_headroom(nbytes)) if fitting is None else self._spare.pop(fitting)
+        buffer = self._reused(nbytes) or self.allocate(self._with_headroom(nbytes))
         tensor = BufferTensor(self._driver, buffer, shape, dtype, form, leading_axis)
-        weakref.finalize(tensor, self._driver.post, lambda: self._recycle(buffer)).atexit = False
+        self._recycle_after(tensor, buffer)
         return tensor
+
+    def _reused(self, nbytes: int) -> Resource | None:
+        fitting = next((n for n, spare in enumerate(self._spare) if nbytes <= spare.nbytes <= 2 * nbytes), None)
+        return None if fitting is None else self._spare.pop(fitting)
+
+    def _recycle_after(self, owner: object, buffer: Resource) -> None:
+        weakref.finalize(owner, self._driver.post, lambda: self._recycle(buffer)).atexit = False
 
     def close(self) -> None:
         self._closed = True

@@ -13,12 +13,14 @@ from glinfer_wgpu_gl._compile.kernels import (
     gemv,
     maps,
     products,
+    recurrences,
     reductions,
     rows,
     scans,
     scattering,
     sorting,
     split_attention,
+    suppression,
 )
 from glinfer_wgpu_gl._compile.kernels.tilings import AnySizeGemm, Gemm
 
@@ -47,10 +49,13 @@ KERNELS = [
     _kernel("convolution", T.Conv, rewrite=convolutions.rewrite),
     _kernel("softmax", T.Softmax, build=rows.build_softmax, applies=rows.fits),
     _kernel("norm", T.Norm, build=rows.build_norm, applies=rows.fits),
+    _kernel("norm in passes", T.Norm, -1, rewrite=lambda tensor, _: rows.in_passes(tensor)),
     _kernel("attention", T.Attention, build=attention.build, applies=attention.fits),
     _kernel("attention in splits", T.Attention, 1, rewrite=split_attention.rewrite, applies=attention.is_split),
     _kernel("split attention", split_attention.SplitAttention, 2, build=split_attention.build),
     _kernel("merge splits", split_attention.MergedSplits, build=split_attention.build_merge),
+    _kernel("recurrence", T.Recurrence, build=recurrences.build),
+    _kernel("suppression", T.Suppression, build=suppression.build),
     _kernel("append", Append, build=maps.build_append),
     _kernel("scan in tiles", T.Scan, rewrite=scans.rewrite),
     _kernel("scan", scans.TiledScan, build=scans.build),

@@ -1,7 +1,6 @@
 """The GEMV kernel for 4-bit and 8-bit weights: a few rows of activations, times a matrix that is read once.
 
-A workgroup copies a slab of the rows into shared memory. Teams of threads each take a few of the matrix's columns, and
-a thread takes 16 bytes of each of those at a time.
+Teams of threads each take a few of the matrix's columns, and a thread takes 16 bytes of each of those at a time.
 """
 
 import itertools
@@ -95,17 +94,17 @@ class _Writer:
         if limits.is_a_cpu:
             return _Layout(32, 4, 1, 1)
         threads = STYLE.get("threads") or largest_workgroup(limits)
-        most_blocks = (min(limits.shared_bytes, 1 << 15) - 20 * threads) // (self.rows * self.quads * 16) - 1
-        team = min(STYLE.get("team", 32), power_of_two(self.blocks), power_of_two(most_blocks + 1) // 2)
-        # More columns share each read of the activations, but every core needs a few workgroups.
-        fills = self.columns >= 8 * limits.cores * threads // team
-        columns = STYLE.get("columns") or (4 if fills and limits.registers > 64 else 2)
-        turns = min(max(STYLE.get("loads", 8) // columns // self.rows, 1), most_blocks // team, -(-self.blocks // team))
-        return _Layout(threads, team, columns, turns if limits.registers > 64 else 1)
+        team = min(STYLE.get("team", 256), power_of_two(self.blocks), threads)
+        if STYLE.get("slab"):
+            most_blocks = (40000 - 4 * 16 * threads) // (self.rows * self.quads * 16) - 1
+            team = min(team, power_of_two(most_blocks + 1) // 2)
+        columns = STYLE.get("columns") or (8 if limits.registers > 64 and self.rows == 1 else 4)
+        return _Layout(threads, team, columns, min(STYLE.get("turns", 1), -(-self.blocks // team)))
 
     def launch(self) -> Launch:
         shader, (_, team, each, turns) = self.shader, self.layout
-        shader.shared("slab", "vec4", self.rows * self.quads * self.pitch)
+        if STYLE.get("slab"):
+            shader.shared("slab", "vec4", self.rows * self.quads * self.pitch)
         self._define_functions()
         with shader.main(-(-self.columns // (self.teams * each))):
             shader.line(f"int member = thread & {team - 1};")
@@ -115,11 +114,13 @@ class _Writer:
             with shader.block(f"for (int start = 0; start < {self.blocks}; start += {self.slab})"):
                 shader.line("// The weights are on their way while the activations are copied.")
                 fetched = [self._fetch(turn) for turn in range(turns)]
-                self._copy_slab()
+                if STYLE.get("slab"):
+                    self._copy_slab()
                 for turn, weights in enumerate(fetched):
                     with shader.block(f"if (start + member + {turn * team} < {self.blocks})"):
                         self._multiply(turn, weights)
-                shader.line("barrier();")
+                if STYLE.get("slab"):
+                    shader.line("barrier();")
             self._finish()
         return shader.launch(2 * self.step.output.size * self.depth)
 
@@ -166,7 +167,12 @@ class _Writer:
             with shader.block(""):
                 for row in range(self.rows):
                     line = row * self.quads + word * per_word + quad
-                    shader.line(f"vec4 x{row} = slab[member + {line * self.pitch + turn * self.layout.team}];")
+                    if STYLE.get("slab"):
+                        shader.line(f"vec4 x{row} = slab[member + {line * self.pitch + turn * self.layout.team}];")
+                    else:
+                        shader.line(
+                            f"vec4 x{row} = load_a({row}, block{turn} * {self.quads} + {word * per_word + quad});"
+                        )
                 for n, (block, scales) in enumerate(weights):
                     scale, zero = scales[word]
                     shader.line(f"vec4 w{n} = {self._centred(f'{block}.{LANES[word]}', quad, zero)};")
@@ -202,28 +208,30 @@ class _Writer:
         return f"vec4(uvec4({fields}) & uvec4({(1 << bits) - 1}u)) - vec4({shader.value(zero + float(bias))})"
 
     def _finish(self) -> None:
-        """Add up each team's sums through shared memory. A thread then stores four neighbouring results."""
-        shader, (_, team, each, _), quads = self.shader, self.layout, self.teams * self.layout.columns // 4
-        shader.shared("sums", "float", self.teams * each * (team + 1))
-        shader.shared("totals", "float", self.teams * each)
+        """Add up each team's sums through shared memory, in two rounds. A thread then stores four results."""
+        shader, (threads, team, each, _) = self.shader, self.layout
+        results, parts = self.teams * each, max(team // each, 1)
+        quads, count, all_quads = results // 4, self.step.output.shape[0], -(-self.columns // 4)
+        shader.shared("sums", "float", results * (team + 1))
+        shader.shared("partial", "float", results * parts)
         for row in range(self.rows):
             for n in range(each):
                 shader.line(f"sums[(thread / {team} * {each} + {n}) * {team + 1} + member] = sum{row}_{n};")
             shader.line("barrier();")
-            with shader.block(f"if (thread < {self.teams * each})"):
-                shader.line(f"int at = thread * {team + 1};")
-                shader.line(f"totals[thread] = {_pairwise([f'sums[at + {n}]' for n in range(team)])};")
+            with shader.block(""):
+                for result, part in places_in_tile(results, parts, threads):
+                    at = shader.value(result * (team + 1) + part)
+                    terms = [f"sums[{at} + {n}]" for n in range(0, team, parts)]
+                    shader.line(f"partial[{shader.value(result * parts + part)}] = {_pairwise(terms)};")
             shader.line("barrier();")
-            count, all_quads = self.step.output.shape[0], -(-self.columns // 4)
             with shader.block(
                 f"if (thread < {quads} && group * {quads} + thread < {all_quads} && {row} < {shader.size(count)})"
             ):
                 own = shader.index("row", str(row), count)
                 quad = shader.index("quad", f"group * {quads} + thread", all_quads)
-                totals = [
-                    ir.placeholder(shader.let("float", f"totals[4 * thread + {lane}]"), dtypes.FLOAT32)
-                    for lane in range(4)
-                ]
+                terms = [f"partial[thread * {4 * parts} + {n}]" for n in range(4 * parts)]
+                names = (shader.let("float", _pairwise(terms[n : n + parts])) for n in range(0, 4 * parts, parts))
+                totals = [ir.placeholder(name, dtypes.FLOAT32) for name in names]
                 shader.store_quad([(own, quad * 4 + lane) for lane in range(4)], totals)
 
 

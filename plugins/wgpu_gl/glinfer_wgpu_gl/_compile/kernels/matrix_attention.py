@@ -26,14 +26,17 @@ class Tiling(NamedTuple):
     keys: int  # in a tile
 
 
-_SHAPES = [Tiling(4, 64), Tiling(4, 32), Tiling(2, 32)]
+#: Eight subgroups are fastest, if their registers let them share a core.
+_SHAPES = [Tiling(8, 32), Tiling(4, 32), Tiling(2, 32)]
+_WIDEST_FOR_EIGHT = 64
 
 
 def tiling(source: T.Attention, target: Target) -> Tiling | None:
     """The best tiling within the limits, or None if there is none."""
     unit, lanes, limits = target.features.matrix("float16"), target.features.subgroup_size, target.limits
     assert unit is not None
-    for shape in _SHAPES[-1:] if limits.is_a_cpu else _SHAPES:
+    is_wide = max(int(source.q.shape[-1]), int(source.v.shape[-1])) > _WIDEST_FOR_EIGHT
+    for shape in _SHAPES[2 if limits.is_a_cpu else is_wide :]:
         *_, strip = _tiles(source, shape, unit)
         shared = 16 * (strip.start + shape.subgroups * strip.lines * strip.pitch)
         divides = lanes % unit.rows == 0 and shape.keys * unit.rows % (8 * lanes) == 0

@@ -14,8 +14,6 @@ from glinfer_wgpu_gl._compile.kernels.workgroup import is_contiguous, places_in_
 from glinfer_wgpu_gl._compile.shader import Launch
 from glinfer_wgpu_gl._target import Features
 
-STYLE = {"fetch": "flat"}
-
 
 def launch(step: Step, tiling: MatrixTiling, features: Features) -> Launch:
     return _Writer(step, tiling, features).launch()
@@ -31,6 +29,7 @@ class _Writer(GemmWriter):
         self.turns = ir.maximum(ir.ceil_div(self.depth, self.turn_depth), 1)
         k, column = ir.variable("k", self.depth), ir.variable("column", self.columns)
         element = step.read(self.source.b, (*self.batch, k, column))
+        self.converts = element.op != "load"
         #: Whether a line of B's tile is a column, and not a level of the depth.
         self.b_by_columns = self.has_bytes or (bool(k.args) and is_contiguous(element, k))
         unit = self.fragments.shape
@@ -109,7 +108,7 @@ class _Writer(GemmWriter):
                 shader.line("\n".join(f"tiles[{place} + 1] = {name}.zwzw;" for name, _, place in shares))
             shader.line("barrier();")
             shader.line("// The next tiles are on their way while these are multiplied.")
-            if STYLE["fetch"] == "flat":
+            if self.converts:  # with no branch around them, the conversions can wait until the products are under way
                 shader.line(f"int following = min(turn + 1, {shader.size(self.turns - 1)});")
                 shader.line("\n".join(f"{name} = {load.format(turn='following')};" for name, load, _ in shares))
             else:

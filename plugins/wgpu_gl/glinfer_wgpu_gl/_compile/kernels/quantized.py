@@ -23,11 +23,11 @@ class Quantized(NamedTuple):
 
 def quantized(element: Expr) -> Quantized | None:
     """The parts of an element that is dequantized, or only centred, looking through views."""
-    element, scale, zero = _opened(element), None, None
+    element, scale, zero = opened(element), None, None
     if element.op == "mul" and element.dtype.kind == "f":
-        element, scale = _opened(element.args[0]), element.args[1]
+        element, scale = opened(element.args[0]), element.args[1]
     if element.op == "sub":
-        element, zero = _opened(element.args[0]), element.args[1]
+        element, zero = opened(element.args[0]), element.args[1]
     if element.op != "cast" or (level := element.args[0]).op != "load" or level.dtype.itemsize > 1:
         return None
     return (
@@ -37,8 +37,9 @@ def quantized(element: Expr) -> Quantized | None:
     )
 
 
-def _opened(element: Expr) -> Expr:
-    for _ in range(_MOST_VIEWS):
+def opened(element: Expr, depth: int = _MOST_VIEWS) -> Expr:
+    """What a load of a Map stands for, and so on while that is such a load."""
+    for _ in range(depth):
         if element.op != "load" or not isinstance(source := element.value.source, Map):
             break
         element = ir.substitute(source.body, source.axes, element.args)

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from glinfer import dtypes, ir
+from glinfer import tensor as T
 from glinfer.backend import Step
 from glinfer.ir import Expr, Tensor
+from glinfer_wgpu_gl._compile.kernels import long_norms
 from glinfer_wgpu_gl._compile.kernels.workgroup import combine_across, largest_workgroup, power_of_two
 from glinfer_wgpu_gl._compile.shader import Launch, Shader, lanes_of
 from glinfer_wgpu_gl._compile.variants import Ladder, Rewritten, Switch, Work, powers
@@ -16,6 +18,11 @@ _MAX_QUADS = 8  # for each thread
 def fits(tensor: Tensor, target: Target) -> bool:
     """Whether one workgroup can hold a whole row in registers, at any of its sizes."""
     return ir.lower_bound(tensor.shape[-1]) <= _longest(target)
+
+
+def in_passes(tensor: Tensor) -> Tensor:
+    """A Softmax or a Norm whose rows do not fit."""
+    return long_norms.rewrite(tensor) if isinstance(tensor.source, T.Norm) else tensor.source.expand()
 
 
 def _longest(target: Target) -> int:
@@ -33,7 +40,7 @@ def _by_size(step: Step, target: Target, launch: "Callable[[_Rows], Launch]") ->
         return (team, -(-quads // team)) if longest <= _longest(target) else None
 
     def work(choice: tuple[int, int] | None) -> Work:
-        return Rewritten(lambda tensor: tensor.source.expand()) if choice is None else launch(_Rows(step, *choice))
+        return Rewritten(in_passes) if choice is None else launch(_Rows(step, *choice))
 
     lengths = [128] if target.limits.is_a_cpu else powers(4, 32, 2048)
     counts = [] if target.limits.is_a_cpu else [plenty - 1]
