@@ -18,6 +18,7 @@ from glinfer.contracts import Kind, Operator
 
 if TYPE_CHECKING:
     from glinfer.backend import Backend, Device, Kernel
+    from glinfer.export import ExportTarget
     from glinfer.layout.kinds import Kind as LayoutKind
     from glinfer.layout.strategies import Strategy
 
@@ -31,6 +32,7 @@ HOOKS = {
     "glinfer_layouts": ["glinfer.layout.kinds:Kind", "glinfer.layout.strategies:Strategy"],
     "glinfer_passes": ["glinfer.hooks:Pass"],
     "glinfer_commands": ["glinfer.hooks:Command"],
+    "glinfer_export_targets": ["glinfer.export:ExportTarget"],
 }
 
 
@@ -140,7 +142,7 @@ class Registry:
     @property
     def failures(self) -> dict[str, str]:
         """What is wrong with each broken plugin. This loads them all."""
-        for gathered in ("operators", "backends", "_kernels", "layouts", "passes", "commands"):
+        for gathered in ("operators", "backends", "_kernels", "layouts", "passes", "commands", "export_targets"):
             getattr(self, gathered)
         return {plugin.name: "; ".join(plugin.problems) for plugin in self.plugins if plugin.problems}
 
@@ -150,8 +152,8 @@ class Registry:
 
     def _gather(self, hook: str) -> Iterator[tuple[Plugin, Any]]:
         for plugin in self.plugins:
-            # The built-ins add no command, and take too long to import for `glinfer --help`.
-            if not (plugin.built_in and hook == "glinfer_commands"):
+            # The built-ins add no command or target, and take too long to import for `glinfer --help`.
+            if not (plugin.built_in and hook in ("glinfer_commands", "glinfer_export_targets")):
                 yield from ((plugin, item) for item in plugin.adds(hook))
 
     def _by_name(self, hook: str, what: str) -> dict[str, Any]:
@@ -195,6 +197,10 @@ class Registry:
     @functools.cached_property
     def commands(self) -> dict[str, hooks.Command]:
         return self._by_name("glinfer_commands", "command")
+
+    @functools.cached_property
+    def export_targets(self) -> dict[str, ExportTarget]:
+        return self._by_name("glinfer_export_targets", "export target")
 
     @functools.cached_property
     def layouts(self) -> list[LayoutKind | Strategy]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from glinfer.backend import Backend, Kernel
     from glinfer.contracts import Operator
+    from glinfer.export import ExportTarget
     from glinfer.ir import Tensor
     from glinfer.layout.kinds import Kind
     from glinfer.layout.strategies import Strategy
@@ -71,3 +72,8 @@ def glinfer_passes() -> Iterable[Pass]:  # type: ignore[empty-body]
 @_hookspec
 def glinfer_commands() -> Iterable[Command]:  # type: ignore[empty-body]
     """Subcommands."""
+
+
+@_hookspec
+def glinfer_export_targets() -> Iterable[ExportTarget]:  # type: ignore[empty-body]
+    """Choices of `glinfer export --target`."""

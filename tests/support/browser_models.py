@@ -1,10 +1,14 @@
 """A broad sample of operators, several to a model, for a browser to compile and run."""
 
 import numpy as np
+from onnx import TensorProto
 
+from glinfer import dtypes
 from support.models import make_model, noise
 
 f32, i64 = np.float32, np.int64
+INT4, UINT4 = map(dtypes.from_onnx, (TensorProto.INT4, TensorProto.UINT4))
+NIBBLES = np.random.default_rng(0).integers(0, 16, (64, 70), np.int8)
 #: Each is a model and its feeds.
 SAMPLES = {}
 
@@ -52,6 +56,9 @@ sample("activations", """
 sample("quantized", """
     y = QuantizeLinear(x, scale, zero) y2 = DequantizeLinear(y, scale, zero) y3 = MatMulInteger(y, w, zero)""",
     {"x": noise(3, 8)}, {"scale": f32(0.02), "zero": np.uint8(128), "w": (noise(8, 5) * 9).astype(np.int8)})
+sample("four_bits", """
+    a = DequantizeLinear(signed, scale) y = MatMul(x, a) b = DequantizeLinear(unsigned, scale) y2 = MatMul(x, b)""",
+    {"x": noise(3, 64)}, {"scale": f32(0.1), "signed": (NIBBLES - 8).astype(INT4), "unsigned": NIBBLES.astype(UINT4)}, 21)
 sample("recurrent", "y, y2 = LSTM<hidden_size=4>(x, w, r)",
     {"x": noise(3, 1, 5)}, {"w": noise(1, 16, 5), "r": noise(1, 16, 4)})
 sample("loop", """

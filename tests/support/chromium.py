@@ -7,12 +7,21 @@ from support.browser import call_module
 
 CHROMIUM = shutil.which("chromium")
 RENDERERS = {
-    "swiftshader": ["--use-gl=angle", "--use-angle=swiftshader", "--enable-unsafe-swiftshader"],
+    "swiftshader": [
+        *("--use-gl=angle", "--use-angle=swiftshader", "--enable-unsafe-swiftshader"),
+        # Without Vulkan, WebGPU computes, but loses its device when it meets a canvas or a video.
+        *("--enable-features=Vulkan", "--use-vulkan=swiftshader", "--use-webgpu-adapter=swiftshader"),
+    ],
+    "gpu": [
+        *("--use-angle=vulkan", "--enable-features=Vulkan", "--disable-vulkan-surface"),
+        *("--enable-gpu", "--ignore-gpu-blocklist"),
+    ],
     "system": ["--use-gl=angle", "--use-angle=gl-egl", "--ignore-gpu-blocklist"],
 }
 _FLAGS = [
     "--headless",
     "--no-first-run",
+    "--enable-unsafe-webgpu",
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",

@@ -1,8 +1,15 @@
 """Runs a CompiledModel on a compute driver, as a runtime with no planner would: it knows only `glinfer.program`."""
 
+import contextlib
+import math
+
 import numpy as np
 
-from glinfer.program import Argument, Branch, Call, Computed, FromSizes, evaluator
+from glinfer.program import Argument, Branch, Call, Computed, FromSizes, Prefix, evaluator
+
+
+class _MisfitError(Exception):
+    pass
 
 
 class Replayer:
@@ -12,7 +19,10 @@ class Replayer:
 
     def run(self, feeds):
         constants = {number: blob.read() for number, blob in self._model.constants.items()}
-        return self._block(self._model.main, constants, [feeds[name] for name in self._model.inputs])
+        for main in self._model.mains:
+            with contextlib.suppress(_MisfitError):
+                return self._block(main, constants, [feeds[name] for name in self._model.inputs])
+        raise ValueError("no plan serves these sizes")
 
     def _block(self, block, outer, inputs):
         values = outer | dict(zip(block.inputs, inputs, strict=True))
@@ -50,7 +60,7 @@ class Replayer:
             return evaluator(formulas)(*symbols)
 
         if at(formula for formula, _ in pairs) != tuple(size for _, size in pairs) or not all(at(plan.guards)):
-            raise ValueError("the plan does not serve these sizes")
+            raise _MisfitError
         outputs = []
         if plan.program is not None:
             keep = [False] * len(plan.program.outputs)
@@ -61,6 +71,10 @@ class Replayer:
                 return (inputs if isinstance(source, Argument) else outputs)[source.position]
             if isinstance(source, FromSizes):
                 return np.array(at(source.elements), source.dtype).reshape(at(source.shape))
+            if isinstance(source, Prefix):
+                shape = list(at(source.shape))
+                shape[source.axis] = value(source.size).item()
+                return value(source.elements)[: math.prod(shape)].reshape(shape)
             return source.read()
 
         for check in plan.checks:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from glinfer._registry import installed
 from glinfer.hooks import Command
 
 
@@ -34,6 +35,13 @@ def _option(text: str) -> tuple[str, Any]:
     with contextlib.suppress(ValueError):
         return name, json.loads({"True": "true", "False": "false"}.get(value, value))
     return name, value
+
+
+def _limit(text: str) -> tuple[str, int]:
+    name, _, value = text.partition("=")
+    if not value.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, not {text!r}")
+    return name, int(value)
 
 
 def _output_file(text: str) -> Path:
@@ -107,6 +115,22 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trials", type=int, default=12, help="how many choices to try for each kernel (default: 12)")
 
 
+def _export(parser: argparse.ArgumentParser) -> None:
+    targets = installed().export_targets.values()
+    names = ", ".join(target.name + " (the default)" * target.is_default for target in targets)
+    limits = ", ".join(dict.fromkeys(name for target in targets for name in target.limits))
+    parser.add_argument("model", type=Path, help="a .onnx or .ort file")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="the folder to write")
+    parser.add_argument("--target", help=f"{names}; or auto, for the best that a browser has")
+    _repeated(parser, "--shape", type=_shape, metavar="NAME=1,3,224,224", help="an input's shape")
+    _repeated(parser, "--size", type=size_range, metavar="NAME=LOW:HIGH", help="leave one of the model's axes free")
+    _repeated(parser, "--only", metavar="NAME", help="cut the graph at this value, which becomes an output")
+    parser.add_argument(
+        "--precision", choices=("float32", "float16"), default="float32", help="how large tensors are stored"
+    )
+    _repeated(parser, "--limit", type=_limit, metavar="NAME=NUMBER", help=f"plan for a smaller device: {limits}")
+
+
 def _command(module: str, name: str, add_arguments: Callable[[argparse.ArgumentParser], None], summary: str) -> Command:
     """The subcommand that is the function `name` of a module, which is imported only when it runs."""
 
@@ -124,6 +148,7 @@ COMMANDS = (
     _command("models", "bench", _bench, "time loading, the first run and warm runs"),
     _command("models", "tune", _tune, "find this device's fastest kernels for a model, and remember them"),
     _command("models", "prepare", _prepare, "plan and compile a model now, so that later processes start at once"),
+    _command("exports", "export", _export, "write a model as a folder that runs in a browser"),
     _command("system", "devices", _json, "list the devices of each backend"),
     _command("system", "plugins", _json, "list what each plugin adds, and why any failed to load"),
     _command("doctor", "doctor", _json, "report drivers, limits and what to install, for a bug report"),

@@ -187,7 +187,7 @@ class InferenceSession:
             with self._lock:
                 self._check_usable()
                 runner = self._runner(frozenset(names), ())
-                Preparation(plain, sizes or {}, runner, self._context, self._warm_or_cold).cover()
+                Preparation(plain, sizes or {}, runner, self._context, self._warm_or_cold).prepare()
         except GlinferError:
             raise
         except Exception as error:

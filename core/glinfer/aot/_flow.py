@@ -5,7 +5,7 @@ from typing import Any
 
 from glinfer import dtypes
 from glinfer._frontend.graph import Graph, Node
-from glinfer.aot._values import Placeholder, Recording, free_axes
+from glinfer.aot._values import ANY_SIZE, Placeholder, Recording, free_axes
 from glinfer.errors import UnsupportedError
 from glinfer.program import Branch, Loop, TensorType
 
@@ -33,16 +33,16 @@ def record_loop(node: Node, inputs: list[Any], recording: Recording, tracing: Tr
     counter_shape, condition_shape = ((1,) * len(x.type.tensor_type.shape.dim) for x in graph.proto.input[:2])
     state = [_either(recording, x, x) for x in initial]
     while True:  # until every axis of the state that an iteration may change is free
-        counter = recording.input(TensorType(dtypes.INT64, counter_shape))
-        going_on = recording.input(TensorType(dtypes.BOOL, condition_shape))
+        counter = Placeholder(recording, dtypes.INT64, counter_shape, [None] * len(counter_shape))
+        going_on = Placeholder(recording, dtypes.BOOL, condition_shape, [None] * len(condition_shape))
         body, (_, *results) = recording.block([counter, going_on, *state], tracing(graph))
         widened = [_either(recording, *pair) for pair in zip(state, results, strict=False)]
         if [x.free for x in widened] == [x.free for x in state]:
             break
         state = widened
     rows = results[len(state) :]
-    stacks = [Placeholder(recording, x.dtype, (_ASSUMED_TRIPS, *x.shape), (True, *free_axes(x))) for x in rows]
-    empty = tuple(TensorType(x.dtype, (0, *x.shape)) for x in rows)
+    stacks = [Placeholder(recording, x.dtype, (_ASSUMED_TRIPS, *x.shape), (ANY_SIZE, *free_axes(x))) for x in rows]
+    empty = tuple(TensorType(x.dtype, (0, *_fixed_sizes(x))) for x in rows)
     outputs, shapes = [*widened, *stacks], (counter_shape, condition_shape)
     recording.instructions.append(
         Loop(node.label, operands[0], operands[1], first, body, shapes, empty, _numbers(outputs))
@@ -55,9 +55,14 @@ def _either(recording: Recording, one: Any, other: Any) -> Placeholder:
     if (one.dtype, len(one.shape)) != (other.dtype, len(other.shape)):
         raise UnsupportedError("the type or the rank of one of its values depends on the data")
     axes = zip(one.shape, other.shape, free_axes(one), free_axes(other), strict=True)
-    either = Placeholder(recording, one.dtype, tuple(one.shape), [n != m or a or b for n, m, a, b in axes])
+    free = [a if (n, a) == (m, b) else ANY_SIZE for n, m, a, b in axes]
+    either = Placeholder(recording, one.dtype, tuple(one.shape), free)
     either.example = one.example if isinstance(one, Placeholder) else None
     return either
+
+
+def _fixed_sizes(value: Any) -> list[int]:
+    return [0 if axis else size for size, axis in zip(value.shape, free_axes(value), strict=True)]
 
 
 def _numbers(placeholders: Sequence[Placeholder]) -> tuple[int, ...]:

@@ -9,19 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from glinfer._executor.free_axes import LARGEST
 from glinfer._executor.stage import holds_sizes
+from glinfer._executor.symbols import Axis
 from glinfer.backend import DeviceInfo, DeviceTensor
 from glinfer.dtypes import Array, DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant
 from glinfer.ir.known import NeedsRunError
-from glinfer.program import Blob, Block, Instruction, Plan, TensorType
+from glinfer.program import Blob, Block, Instruction, Plan
+
+#: A size of which nothing is known.
+ANY_SIZE = Axis(None, 0, LARGEST)
 
 
 class Placeholder(DeviceTensor):
-    """A tensor whose data only the runtime will have. `free` says which of its sizes may differ from those here."""
+    """A tensor whose data only the runtime will have. `free` has the range of each size that may differ."""
 
-    def __init__(self, recording: Recording, dtype: DType, shape: tuple[int, ...], free: Sequence[bool]) -> None:
+    def __init__(self, recording: Recording, dtype: DType, shape: tuple[int, ...], free: Sequence[Axis | None]) -> None:
         self.number, self.dtype, self.shape, self.free = next(recording.numbers), dtype, shape, tuple(free)
         #: Its value for the example inputs, if there are any.
         self.example: Array | None = None
@@ -50,13 +55,14 @@ class Recording:
         self.failure: str | None = None
         #: Whether a size that is read from a placeholder would become a symbol, and so is safe to read.
         self.is_planning = False
+        #: How many elements a node such as NonZero is taken to find, and whether the model has such a node.
+        self.count, self.has_counts = 0, False
         self._plan_numbers: dict[int, int] = {}
         self._constant_numbers: dict[str, int] = {}
 
-    def input(self, given: TensorType | Array) -> Placeholder:
-        placeholder = Placeholder(self, given.dtype, tuple(given.shape), [False] * len(given.shape))
-        placeholder.example = None if isinstance(given, TensorType) else given
-        return placeholder
+    def begin(self, count: int) -> None:
+        """Begin another trace. Values are numbered afresh, so that traces which do the same are equal."""
+        self.numbers, self.count = itertools.count(), count
 
     def number_of(self, value: Any) -> int:
         """The number of a tensor. One that is known now becomes a constant of the model."""
@@ -66,7 +72,7 @@ class Recording:
             raise UnsupportedError("only tensors can pass into or out of a compiled model, branch or loop")
         blob = value if isinstance(value, Constant) else Constant.of(value)
         if blob.key not in self._constant_numbers:
-            self._constant_numbers[blob.key] = number = next(self.numbers)
+            self._constant_numbers[blob.key] = number = -1 - len(self.constants)
             self.constants[number] = blob
         return self._constant_numbers[blob.key]
 
@@ -95,8 +101,8 @@ class Recording:
             self.is_planning = False
 
 
-def free_axes(value: Any) -> tuple[bool, ...]:
-    return value.free if isinstance(value, Placeholder) else (False,) * len(value.shape)
+def free_axes(value: Any) -> tuple[Axis | None, ...]:
+    return value.free if isinstance(value, Placeholder) else (None,) * len(value.shape)
 
 
 def examples_of(value: Any) -> Any:

@@ -4,15 +4,20 @@ A half has 11 bits. That is enough for a network's weights and activations, whos
 not for a position, a coordinate or an angle. The two are told apart by where their values come from and go to.
 """
 
+import math
 from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from glinfer import dtypes, ir
 from glinfer.backend.schedule import Schedule, Step
-from glinfer.ir import Expr, Map, Reduce, Tensor
+from glinfer.ir import Constant, Expr, Map, Reduce, Tensor
 from glinfer.tensor import Attention, Conv, MatMul
 
 #: A sum of fewer products transforms coordinates, or makes an outer product. A longer one is a layer.
 _LAYER_TERMS = 8
+#: Smaller constants are biases and scales, whose precision is worth more than their bytes.
+_HALVED_ELEMENTS = 4096
 #: Periodic and stepwise functions, which turn a small relative error of their operand into a large one.
 _SENSITIVE = frozenset({"sin", "cos", "tan", "floor", "ceil", "trunc", "round", "rem", "mod", "bitcast"})
 
@@ -61,6 +66,11 @@ def _analyse(schedule: Schedule) -> tuple[set[Tensor], set[Step]]:
     halves = ((activations | weights.intersection(schedule.constants)) & feeding) - sensitive - outputs
     stored = [*schedule.constants, *(x for step in schedule.steps for x in (step.output, home(step.output)))]
     return {x for x in stored if home(x) in halves and dtypes.is_float(x.dtype)}, exact
+
+
+def fits_in_halves(constant: Constant) -> bool:
+    """Whether a constant among the `half_precision_tensors` is large enough to halve, and within a half's range."""
+    return math.prod(constant.shape) >= _HALVED_ELEMENTS and bool(np.abs(constant.read()).max() < 65504)
 
 
 def _is_layer(step: Step) -> bool:

@@ -12,12 +12,13 @@ from glinfer.program.plans import Plan
 @plain_data
 class TensorType:
     dtype: DType
-    shape: tuple[int, ...]
+    #: A free axis of an input is given by its name. A size of an output that varies is None.
+    shape: tuple[int | str | None, ...]
 
 
 @plain_data
 class Call:
-    """Run one of the model's plans. If the values do not fit its patterns and guards, the run fails."""
+    """Run one of the model's plans. If the values do not fit its patterns and guards, the block fails."""
 
     plan: int
     inputs: tuple[int, ...]
@@ -69,12 +70,12 @@ Instruction: TypeAlias = Call | Branch | Loop
 
 @plain_data
 class CompiledModel:
-    """`main` takes the inputs, and gives the outputs, in the order of these dicts."""
+    """Each of `mains` takes the inputs, and gives the outputs, in the order of these dicts."""
 
     inputs: dict[str, TensorType]
-    #: An output whose size depends on data has the shape that it had for the example inputs.
     outputs: dict[str, TensorType]
     plans: tuple[Plan, ...]
     #: The values that are the same in every run, by their numbers.
     constants: dict[int, Blob]
-    main: Block
+    #: Each serves some sizes. A run is that of the first in which every call fits its plan.
+    mains: tuple[Block, ...]

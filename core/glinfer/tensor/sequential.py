@@ -42,6 +42,6 @@ class Counted(NamedTuple):
     """
 
     elements: Tensor
-    shape: tuple[Size, ...]  # whose size along `axis` means nothing
+    shape: tuple[Size, ...]  # of the largest result
     axis: int
     size: Tensor  # one int32

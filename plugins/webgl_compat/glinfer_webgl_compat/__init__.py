@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from glinfer.hooks import Command, hookimpl
+from glinfer.hooks import hookimpl
 from glinfer_webgl_compat._glsl import Glsl, get_glsl
 
 if TYPE_CHECKING:
     from glinfer.backend import Backend, Kernel
+    from glinfer.export import ExportTarget
 
 __all__ = ["Glsl", "get_glsl"]
 
@@ -29,7 +30,7 @@ def glinfer_kernels() -> Iterable[Kernel]:
 
 
 @hookimpl
-def glinfer_commands() -> Iterable[Command]:
-    from glinfer_webgl_compat._export import EXPORT
+def glinfer_export_targets() -> Iterable[ExportTarget]:
+    from glinfer_webgl_compat._export.targets import TARGETS
 
-    return [EXPORT]
+    return TARGETS

@@ -52,6 +52,8 @@ class Options:
     matmul_max_batch_size: int | None = None
     layout: Kind | None = None
     layout_strategy: Strategy | None = None
+    #: Whether `half` also narrows the weights, as it does in an export, whose weights are a download.
+    half_weights: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

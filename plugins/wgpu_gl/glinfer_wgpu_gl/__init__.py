@@ -9,6 +9,7 @@ from glinfer.hooks import hookimpl
 
 if TYPE_CHECKING:
     from glinfer.backend import Backend, Kernel
+    from glinfer.export import ExportTarget
     from glinfer_wgpu_gl._compile.shader import Launch, Shader
 
 __all__ = ["Launch", "Shader"]
@@ -33,3 +34,10 @@ def glinfer_kernels() -> list[Kernel]:
     from glinfer_wgpu_gl._compile.kernels.catalogue import KERNELS
 
     return KERNELS
+
+
+@hookimpl
+def glinfer_export_targets() -> list[ExportTarget]:
+    from glinfer_wgpu_gl._export.target import WebGpu
+
+    return [WebGpu()]

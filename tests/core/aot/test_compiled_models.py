@@ -58,14 +58,14 @@ def assert_replays(backend, body, all_feeds):
 
 def test_both_sides_of_a_branch_are_compiled(compute_backend):
     compiled = assert_replays(compute_backend, BRANCH, [{"x": abs(X)}, {"x": -abs(X)}])
-    assert any(isinstance(step, Branch) for step in compiled.main.instructions)
+    assert any(isinstance(step, Branch) for step in compiled.mains[0].instructions)
 
 
 def test_a_loop_ends_by_its_count_or_its_condition(compute_backend):
     ends = [(3, 99), (7, 99), (7, -99)]
     all_feeds = [{"x": X, "trips": np.array(n), "limit": np.array(limit, np.float32)} for n, limit in ends]
     compiled = assert_replays(compute_backend, LOOP, all_feeds)
-    assert any(isinstance(step, Loop) for step in compiled.main.instructions)
+    assert any(isinstance(step, Loop) for step in compiled.mains[0].instructions)
 
 
 def test_a_size_that_is_read_back_is_a_symbol(compute_backend):

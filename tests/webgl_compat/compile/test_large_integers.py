@@ -1,14 +1,16 @@
 """GLSL ES 1.00 holds integers as floats. One beyond 2^24 is computed on the host or refused, wherever it comes from."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 
 import glinfer
 from glinfer import ir
+from glinfer._cli import main
 from glinfer.dtypes import INT64
 from glinfer.errors import UnsupportedError
-from glinfer_webgl_compat._export.bundle import bundle
 from support.models import assert_close, make_model, onnxruntime_run
 
 i64 = np.int64
@@ -63,10 +65,10 @@ def test_folded_constants(fragment_backend, body):
 
 
 @pytest.mark.parametrize("body", [*FOLDED, LITERAL])
-def test_an_export_refuses_constants(body, tmp_path):
+def test_an_export_refuses_constants(body, tmp_path, capsys):
     onnx.save(make_model(f"{body} y = Mod(a, x)", {"x": i64([1009, 7])}, CONSTANTS), tmp_path / "model.onnx")
-    with pytest.raises(UnsupportedError, match=r"(Mod|Where).*exactly"):
-        bundle(tmp_path / "model.onnx", "webgl1", {}, {})
+    assert main(["export", str(tmp_path / "model.onnx"), "--target", "webgl1", "-o", str(tmp_path / "site")]) == 1
+    assert re.search(r"(Mod|Where).*exactly", capsys.readouterr().err)
 
 
 def test_a_folded_constant_that_ends_small_stays_on_the_device(fragment_backend):

@@ -1,27 +1,18 @@
 """Exported models under real WebGL 1 and WebGL 2, in Chromium and Firefox, which refuse shaders that Mesa takes."""
 
-import base64
-import copy
 import functools
-import traceback
+import shutil
 
 import numpy as np
 import onnx
 import pytest
 
-from glinfer._cli import main
-from support import chromium, firefox
 from support.browser_models import SAMPLES
-from support.environment import BACKENDS, ROOT, missing
+from support.environment import ROOT
 from support.exact_math import EVERYWHERE, WIDE, table
 from support.models import assert_close, make_model, noise, onnxruntime_run
+from support.visits import BROWSERS, Visit, require_browser, targets_among
 
-TARGETS = [name for name in BACKENDS if name in ("webgl1", "webgl2")]
-#: The programs that each needs, and how to run a module in it.
-BROWSERS = {
-    "chromium": ({"chromium": chromium.CHROMIUM}, functools.partial(chromium.run_module, renderer="swiftshader")),
-    "firefox": ({"firefox": firefox.FIREFOX, "Xvfb": firefox.XVFB}, firefox.run_module),
-}
 SMALL_DEVICES = {
     "small_textures": ["max_texture_size=32", "samplers=8"],
     "more_textures_than_samplers": ["max_texture_size=16", "samplers=8"],
@@ -42,52 +33,9 @@ def awkwardly_named():
     return model
 
 
-def encoded(feeds):
-    return {name: [str(x.dtype), base64.b64encode(x.tobytes()).decode()] for name, x in feeds.items()}
-
-
-class Visit:
-    """Exports models, has the page do jobs with them, and keeps the outcomes."""
-
-    def __init__(self, folder, target):
-        self.folder, self.target, self.jobs, self.outcomes = folder, target, {}, {}
-
-    def export(self, name, model, *runs, limits=()):
-        path = self.folder / f"{name}.onnx"
-        onnx.save(model, path)
-        options = [f"--limit={limit}" for limit in limits]
-        try:
-            assert main(["export", str(path), "--target", self.target, "-o", str(self.folder / name), *options]) == 0
-        except Exception:  # it fails this model's tests, and not all
-            self.outcomes[name] = {"error": traceback.format_exc()}
-        else:
-            self.job(name, "run", name, *runs)
-
-    def job(self, name, kind, folder, *runs, **more):
-        self.jobs[name] = {"kind": kind, "folder": folder, "target": self.target, "runs": [*map(encoded, runs)], **more}
-
-    def opened_in(self, run_module):
-        """A copy that has the outcomes from one browser."""
-        visit, page = copy.copy(self), ROOT / "tests/support/browser_page.mjs"
-        visit.outcomes = self.outcomes | run_module(self.folder, page, self.jobs, timeout=300)
-        return visit
-
-    def __getitem__(self, name):
-        assert "error" not in self.outcomes[name], self.outcomes[name]["error"]
-        return self.outcomes[name]["value"]
-
-    def outputs(self, name, run=0):
-        result = self[name][run]
-        assert not isinstance(result, str), result
-        return [np.frombuffer(base64.b64decode(data), dtype).reshape(dims) for _, (dtype, dims, data) in result]
-
-
 @pytest.fixture(scope="module", params=BROWSERS)
 def browser(request):
-    programs, run_module = BROWSERS[request.param]
-    if absent := [name for name, path in programs.items() if path is None]:
-        missing(f"the tests in {request.param} need {' and '.join(absent)} on PATH")
-    return run_module
+    return require_browser(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +44,7 @@ def exports(tmp_path_factory):
     return functools.cache(lambda target: prepare(Visit(tmp_path_factory.mktemp("site"), target)))
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(scope="module", params=targets_among("webgl1", "webgl2"))
 def visit(request, browser, exports):
     return exports(request.param).opened_in(browser)
 
@@ -124,6 +72,8 @@ def prepare(visit):
     visit.export("square", make_model("y = Mul(x, x)", numbers[0]), *numbers)
     visit.export("names", awkwardly_named(), dict(zip(AWKWARD_NAMES, np.float32([[5, 7], [1, 2]]), strict=False)))
     visit.job("page", "page", "names")
+    shutil.copy(ROOT / "tests/released/index.html", visit.folder / "names/released.html")
+    visit.job("released_page", "page", "names", page="released.html")
     return visit
 
 
@@ -212,3 +162,7 @@ def test_names_stay_text_and_the_page_times_the_model(visit):
     assert_close(visit.outputs("names"), [np.float32([4, 5])])
     assert all(name in visit["page"]["text"] for name in [*AWKWARD_NAMES, "median of 10 runs"])
     assert visit["page"]["elements"] == 0
+
+
+def test_the_page_of_version_1_runs_unchanged(visit):
+    assert "median of 10 runs" in visit["released_page"]["text"]

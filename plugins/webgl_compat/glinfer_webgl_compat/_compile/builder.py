@@ -48,7 +48,7 @@ class ProgramBuilder:
         for tensor in schedule.constants:
             if capabilities.glsl == 1 and (reason := constant_refusal(tensor)):  # a pass or a kernel made it
                 raise UnsupportedError(f"{', '.join(tensor.origin) or 'a constant'}: {reason}")
-            self._place_constant(policy.of_constant(tensor))
+            self._place_constant(policy.of_constant(tensor, exact=tensor not in self.halves))
         self._inputs = [self._input(tensor) for tensor in schedule.inputs]
 
     def shader(self, flag: int | None = None) -> Shader:

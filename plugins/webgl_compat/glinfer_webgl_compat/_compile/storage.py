@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from glinfer import dtypes, ir
+from glinfer.backend import fits_in_halves
 from glinfer.dtypes import DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Expr, Shape, Size, Tensor
@@ -120,7 +121,7 @@ class StoragePolicy:
         lanes = 4 if self._packs and self._exact_encoding(tensor.dtype) == "float32" and _is_float(tensor) else 1
         return max(int(ir.ceil_div(tensor.size, lanes * self.capabilities.max_texture_size**2)), 1)
 
-    def of_constant(self, tensor: Tensor) -> Storage:
+    def of_constant(self, tensor: Tensor, *, exact: bool = True) -> Storage:
         assert isinstance(tensor.source, Constant)
         if not _is_float(tensor):
             if dtypes.compute_type(tensor.dtype).itemsize == 1:
@@ -128,7 +129,8 @@ class StoragePolicy:
             return self._place(tensor, self._exact_encoding(tensor.dtype), _UNPACKED)
         if not self.capabilities.float_textures:
             return self._place(tensor, "rgba8", _UNPACKED)
-        narrow = tensor.source.dtype == dtypes.FLOAT16 and self.capabilities.half_textures
+        halved = self.options.half_weights and not exact and fits_in_halves(tensor.source)
+        narrow = (halved or tensor.source.dtype == dtypes.FLOAT16) and self.capabilities.half_textures
         encoding: Encoding = "float16" if narrow else "float32"
         kind = self.options.layout or (_QUADS if self._packs else _UNPACKED)
         return self._place(tensor, encoding, kind, flat=kind is _QUADS and not _has_whole_quads(tensor))

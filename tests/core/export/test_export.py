@@ -1,5 +1,6 @@
-"""`glinfer export`: what it writes and what it refuses. test_browser.py runs what it writes."""
+"""`glinfer export`: what it writes and what it refuses. The tests in browsers run what it writes."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -11,6 +12,7 @@ import onnx
 import pytest
 
 from glinfer._cli import main
+from glinfer._registry import Registry
 from support.environment import BACKENDS
 from support.models import make_model, noise
 
@@ -20,6 +22,8 @@ FILES = {"model.mjs", "model.d.mts", "weights.bin", "index.html", "export.json"}
 RELU = make_model("y = Relu(x)", {"x": noise(2, 3)})
 SCALE = make_model("y = Mul(x, w)", {"x": noise(2, 3)}, {"w": noise(2, 3)})
 TOKENS = make_model("y = Add(ids, mask)", {"ids": ("int64", ["batch", "n"]), "mask": ("int64", ["batch", "n"])})
+BYTES = np.random.default_rng(0).integers(0, 256, (256, 256), np.uint8)
+LAST = {"last": noise(256, 4)}
 PLUGIN = """
 import glinfer
 
@@ -61,11 +65,61 @@ def runtime_and_plan(site):
 
 def test_the_folder(export, site):
     assert export(SCALE) is None
-    runtime, plan = runtime_and_plan(site)
+    _, plan = runtime_and_plan(site)
     assert contents(site).keys() == FILES
-    assert len(runtime.encode()) < 20_000
-    assert plan["format"] == json.loads((site / "export.json").read_text())["format"] == 1
-    assert '"x": Feed<Float32Array>;' in (site / "model.d.mts").read_text()
+    assert plan["format"] == json.loads((site / "export.json").read_text())["format"] == 2
+    assert [target["name"] for target in plan["targets"]] == ["webgl2"]
+    assert '"x": Feed<Float32Array> | Picture;' in (site / "model.d.mts").read_text()
+
+
+@pytest.mark.parametrize("target", ["webgl1", "webgl2", "webgpu", "auto"])
+def test_the_runtime_is_under_50_kb(export, site, target):
+    assert export(SCALE, "--target", target) is None
+    assert len(runtime_and_plan(site)[0].encode()) < 50_000
+
+
+def weight_bytes(site):
+    return sum(path.stat().st_size for path in site.glob("*.bin"))
+
+
+@pytest.mark.parametrize("target", ["webgl2", "webgpu"])
+@pytest.mark.parametrize(
+    ("body", "weights", "options", "bits"),
+    [
+        ("y = MatMul(x, w)", {"w": noise(256, 256)}, [], 32),
+        ("y = MatMul(x, w)", {"w": noise(256, 256)}, ["--precision", "float16"], 16),
+        ("v = Cast<to=1>(w) y = MatMul(x, v)", {"w": noise(256, 256).astype("float16")}, [], 16),
+        ("v = DequantizeLinear(w, s) y = MatMul(x, v)", {"w": BYTES.view("int8"), "s": noise(256)}, [], 8),
+        (
+            "y = com.microsoft.MatMulNBits<K=256, N=256, bits=4, block_size=256>(x, w, s)",
+            {"w": BYTES[:, None, :128], "s": noise(256)},
+            [],
+            4,
+        ),
+    ],
+)
+def test_weights_are_downloaded_once_and_narrow(export, site, target, body, weights, options, bits):
+    model = make_model(body.replace("y =", "h =") + " y = MatMul(h, last)", {"x": noise(40, 256)}, weights | LAST)
+    assert export(model, "--target", target, *options) is None
+    assert 0 < weight_bytes(site) - 256 * 256 * bits // 8 < 8192
+
+
+@pytest.mark.parametrize("target", ["webgl2", "webgpu"])
+def test_free_sizes_share_one_copy_of_the_weights(export, site, target):
+    model = make_model("y = MatMul(x, w)", {"x": ("float32", ["rows", 256])}, {"w": noise(256, 256)})
+    assert export(model, "--target", target, "--size", "rows=1:2000") is None
+    plan = runtime_and_plan(site)[1]
+    assert [x["dims"] for x in plan["inputs"] + plan["outputs"]] == [["rows", 256], [None, 256]]
+    assert weight_bytes(site) < 4 * 256 * 256 + 8192
+
+
+def test_a_graph_is_cut_at_a_value(export, site):
+    body = "a = Mul(x, small) b = MatMul(a, large) c = Add(b, later) y = com.unknown.Finish(c)"
+    model = make_model(body, {"x": noise(2, 64), "later": noise(2, 64)}, {"small": noise(64), "large": noise(64, 64)})
+    assert export(model, "--only", "a") is None
+    plan = runtime_and_plan(site)[1]
+    assert [x["name"] for x in plan["inputs"] + plan["outputs"]] == ["x", "a"]
+    assert weight_bytes(site) < 1024
 
 
 def test_a_named_axis_is_given_once(export, site):
@@ -78,9 +132,16 @@ def test_a_named_axis_is_given_once(export, site):
     ("model", "options", "message"),
     [
         (TOKENS, [], "--shape ids=batch,n"),
+        (TOKENS, ["--size", "batch=1:4"], "--size n=LOW:HIGH"),
+        (TOKENS, ["--size", "length=1:4"], "its named axes are 'batch', 'n'"),
+        (TOKENS, ["--size", "batch=4:1"], "a least and a greatest size"),
+        (TOKENS, ["--size", "batch=1:4", "--size", "n=2", "--target", "webgl1"], "webgl1 has only fixed sizes"),
+        (RELU, ["--only", "yy"], "no node computes 'yy': the nearest names are 'y'"),
         (TOKENS, ["--shape", "id=1,2"], "no input 'id'"),
         (RELU, ["--shape", "x=2,4"], "axis 1"),
         (RELU, ["--limit", "sampler=8"], "no limit 'sampler'"),
+        (RELU, ["--target", "webgl"], "choose from auto, webgl2, webgl1"),
+        (RELU, ["--target", "webgl1", "--precision", "float16"], "webgl1 has no half floats"),
         (make_model("y = Identity(x)", {"x": ("object", [1])}), [], "tensor(string)"),
     ],
 )
@@ -96,20 +157,6 @@ def test_all_nodes_that_need_the_host_are_named(export, site):
     assert not site.exists()
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "[culprit] y = Reshape(x, n)",
-        """s = ReduceSum<keepdims=0>(x) c = Cast<to=9>(s) [culprit] y = If<
-            then_branch = a () => (float[4] p) { p = Neg(x) },
-            else_branch = b () => (float[8] q) { q = Concat<axis=0>(x, x) }>(c)""",
-    ],
-)
-def test_shapes_and_branches_that_depend_on_data_are_refused(export, body):
-    message = export(make_model(body, {"x": noise(4), "n": np.int64([2, 2])}))
-    assert "culprit" in message and "depends on the data" in message
-
-
 def test_exporting_again_replaces_only_the_earlier_export(export, site):
     assert export(RELU) is None
     first = contents(site)
@@ -121,6 +168,41 @@ def test_exporting_again_replaces_only_the_earlier_export(export, site):
     assert (second["notes.txt"], second["index.html"]) == (b"mine", b"my page")
     assert second["model.mjs"] != first["model.mjs"]
     assert second.keys() == FILES | {"notes.txt"}
+
+
+def test_a_folder_of_version_1_is_exported_over(export, site):
+    site.mkdir(parents=True)
+    for name in FILES:
+        (site / name).write_text(name)
+    digests = {name: hashlib.sha256(name.encode()).hexdigest() for name in FILES - {"export.json"}}
+    (site / "export.json").write_text(json.dumps({"generator": "glinfer", "format": 1, "sha256": digests}))
+    assert export(SCALE) is None
+    assert all(data != name.encode() for name, data in contents(site).items())
+
+
+def test_the_weights_of_an_earlier_target_go_unless_they_were_changed(export, site):
+    assert export(SCALE, "--target", "auto") is None
+    assert contents(site).keys() == FILES | {"weights.webgpu.bin"}
+    assert export(SCALE) is None
+    assert contents(site).keys() == FILES
+    assert export(SCALE, "--target", "auto") is None
+    (site / "weights.webgpu.bin").write_text("mine")
+    assert export(SCALE) is None
+    assert contents(site)["weights.webgpu.bin"] == b"mine"
+
+
+@pytest.mark.parametrize(("blocked", "targets"), [(["webgl_compat"], ["webgpu"]), (["wgpu_gl"], ["webgl2"])])
+@pytest.mark.parametrize("options", [[], ["--target", "auto"]])
+def test_either_plugin_exports_alone(export, site, monkeypatch, blocked, targets, options):
+    monkeypatch.setattr("glinfer._cli.exports.installed", lambda: Registry(blocked=blocked))
+    assert export(SCALE, *options) is None
+    assert [target["name"] for target in runtime_and_plan(site)[1]["targets"]] == targets
+    assert contents(site).keys() == FILES
+
+
+def test_with_no_plugin_the_command_says_what_to_install(export, monkeypatch):
+    monkeypatch.setattr("glinfer._cli.exports.installed", lambda: Registry(blocked=["webgl_compat", "wgpu_gl"]))
+    assert "pip install" in export(SCALE)
 
 
 @pytest.mark.parametrize("name", sorted(FILES - {"index.html"}))

@@ -1,19 +1,6 @@
-// The page of test_browser.py. It does each job with the export of that name, and gives what happened.
+// Jobs that use only what version 1 of the format had, as the pages that were written for it do.
 
-const ARRAYS = {
-  bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int32: Int32Array, uint32: Uint32Array, int64: BigInt64Array,
-  uint64: BigUint64Array, float32: Float32Array,
-};
-
-const unpack = ([name, [type, text]]) => {
-  return [name, new ARRAYS[type](Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0)).buffer)];
-};
-const pack = ([name, { type, dims, data }]) => {
-  if (!(data instanceof ARRAYS[type])) throw new Error(`${name} is a ${data.constructor.name}`);
-  return [name, [type, dims, btoa(Array.from(new Uint8Array(data.buffer), (x) => String.fromCharCode(x)).join(""))]];
-};
-const rejection = (promise) => promise.then(() => "it did not reject", (error) => error.message);
-const event = (target, name) => new Promise((resolve) => target.addEventListener(name, resolve, { once: true }));
+import { event, pack, rejection, spy } from "./common.mjs";
 
 /** Makes a context claim to have no more render targets than `count`. */
 function limitDrawBuffers(gl, count) {
@@ -47,15 +34,9 @@ function limitFloatTargets(gl, count) {
   return bound;
 }
 
-/** Calls `listener` before each call of a context's function. */
-function spy(gl, name, listener) {
-  const real = gl[name];
-  gl[name] = (...call) => (listener(...call), real.apply(gl, call));
-}
-
 const contextOf = (canvas, target) => canvas.getContext(target === "webgl1" ? "webgl" : "webgl2");
 
-const JOBS = {
+export const JOBS = {
   async run(load, runs, { target, renderTargets }) {
     const canvas = renderTargets && document.createElement("canvas");
     if (canvas) limitDrawBuffers(contextOf(canvas, target), renderTargets);
@@ -137,21 +118,11 @@ const JOBS = {
     return data;
   },
 
-  async page(_, __, { folder }) {
-    const frame = Object.assign(document.createElement("iframe"), { src: `${folder}/index.html` });
+  async page(_, __, { folder, page = "index.html" }) {
+    const frame = Object.assign(document.createElement("iframe"), { src: `${folder}/${page}` });
     await event(document.body.appendChild(frame), "load");
     const report = frame.contentDocument.getElementById("report");
     while (!report.dataset.state) await new Promise((resume) => setTimeout(resume, 20));
     return { text: report.textContent, elements: report.childElementCount };
   },
 };
-
-export default async function (jobs) {
-  const outcomes = {};
-  for (const [name, job] of Object.entries(jobs)) {
-    const runs = job.runs.map((feeds) => Object.fromEntries(Object.entries(feeds).map(unpack)));
-    const work = import(`./${job.folder}/model.mjs`).then(({ load }) => JOBS[job.kind](load, runs, job));
-    outcomes[name] = await work.then((value) => ({ value }), (error) => ({ error: error.stack }));
-  }
-  return outcomes;
-}

@@ -4,22 +4,27 @@ import hashlib
 import json
 import logging
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from glinfer.errors import InputError
 
-#: Changes when a page that works with one export would not work with the next.
-FORMAT_VERSION = 1
+#: Version 2 has several targets and files of weights. A page that was written for version 1 runs on it.
+FORMAT_VERSION = 2
 
 _MANIFEST = "export.json"
 _PAGE = "index.html"
+_WEIGHTS = re.compile(r"weights[.\w-]*\.bin")
 _log = logging.getLogger("glinfer")
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
-    """Give the paths that were written. The user's own page is kept, and any other file in the way is an error."""
+    """Give the paths that were written. The user's own page is kept, and any other file in the way is an error.
+
+    An earlier export's files of weights are deleted if this one has none of that name.
+    """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     earlier = _earlier_digests(folder / _MANIFEST)
@@ -44,6 +49,9 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
     finally:
         for path in staged.values():
             path.unlink(missing_ok=True)
+    for name in earlier.keys() - files.keys():
+        if _WEIGHTS.fullmatch(name) and _is_replaceable(folder / name, [earlier[name]]):
+            (folder / name).unlink(missing_ok=True)
     return [folder / name for name in written]
 
 
