@@ -14,7 +14,7 @@ def plugin(folder: str) -> str:
 
 
 TABLES = ["rich>=13"]
-EXAMPLES = ["huggingface_hub>=0.30", "tokenizers>=1,<2", "pillow>=10"]
+EXAMPLES = ["huggingface_hub>=0.30", "tokenizers>=1,<2", "pillow>=10.1", "av>=14.1"]
 ORT = ["flatbuffers>=23"]
 DASK = ["dask[distributed]>=2025.1"]
 TEST = ["pytest>=8", "pytest-xdist>=3.5", "onnxruntime>=1.32", "rapidocr>=3,<4", "piper-tts>=1.3,<2"]

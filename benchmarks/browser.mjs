@@ -1,43 +1,45 @@
-// The page of browser.py: opens each engine on a model, then runs them in turn.
+// The page of browser.py: opens one engine on one model, and times it.
 
-import * as ort from "./ort.webgl.mjs";
+const WARMING_MS = 1200;
+const TIMED_MS = 600;
+const ARRAYS = { float32: Float32Array, int64: BigInt64Array };
 
-async function openEngines({ name, feeds, target }) {
-  const arrays = {};
-  for (const [input, { file, dims }] of Object.entries(feeds)) {
-    arrays[input] = { data: new Float32Array(await (await fetch(file)).arrayBuffer()), dims };
+async function openExport({ network, engine }, feeds) {
+  const model = await (await import(`./${network}.${engine}/model.mjs`)).load();
+  return () => model.run(feeds);
+}
+
+async function openPeer({ network, sizes }, feeds) {
+  const ort = await import("./peer/ort.webgpu.min.mjs");
+  const options = { executionProviders: ["webgpu"], freeDimensionOverrides: sizes };
+  const session = await ort.InferenceSession.create(`${network}.onnx`, options);
+  const tensors = Object.entries(feeds).map(([name, { data, dims }]) => [name, new ort.Tensor(data, dims)]);
+  return () => session.run(Object.fromEntries(tensors));
+}
+
+async function medianOf(run, milliseconds) {
+  const times = [];
+  for (const end = performance.now() + milliseconds; times.length < 3 || performance.now() < end; ) {
+    const start = performance.now();
+    await run();
+    times.push(performance.now() - start);
   }
-  const model = await (await import(`./${name}/model.mjs`)).load();
-  const engines = { glinfer: { run: () => model.run(arrays), close: () => model.dispose() } };
-  ort.env.webgl.contextId = target === "webgl1" ? "webgl" : "webgl2";
-  for (const pack of [false, true]) {
-    ort.env.webgl.pack = pack;
-    const session = await ort.InferenceSession.create(`${name}.onnx`, { executionProviders: ["webgl"] });
-    const tensor = ([input, { data, dims }]) => [input, new ort.Tensor(data, dims)];
-    const run = () => session.run(Object.fromEntries(Object.entries(arrays).map(tensor)));
-    engines[`onnxruntime-web, pack=${pack}`] = { run, close: () => session.release() };
-  }
-  return engines;
+  return times.sort((a, b) => a - b)[times.length >> 1];
 }
 
 export default async function (job) {
-  const engines = await openEngines(job);
-  const results = Object.fromEntries(Object.keys(engines).map((label) => [label, { times: [] }]));
-  for (let round = 0; round <= job.runs; round++) {
-    for (const [label, engine] of Object.entries(engines)) {
-      const start = performance.now();
-      try {
-        const { data } = (await engine.run())[job.output];
-        results[label].times.push(performance.now() - start);
-        results[label].output = Array.from(data);
-      } catch (error) {
-        if (label === "glinfer") throw error;
-        results[label].failure = error.message.slice(0, 200);
-        delete engines[label];
-      }
-    }
+  const feeds = {};
+  for (const [name, { file, type, dims }] of Object.entries(job.feeds)) {
+    feeds[name] = { data: new ARRAYS[type](await (await fetch(file)).arrayBuffer()), dims };
   }
-  for (const engine of Object.values(engines)) await engine.close();
-  const gl = document.createElement("canvas").getContext("webgl");
-  return { results, renderer: gl.getParameter(gl.getExtension("WEBGL_debug_renderer_info").UNMASKED_RENDERER_WEBGL) };
+  // A browser that has just started is still opening its GPU process, which is no engine's cost.
+  const { info } = await navigator.gpu.requestAdapter();
+  const start = performance.now();
+  const run = await (job.engine === "onnxruntime-web" ? openPeer : openExport)(job, feeds);
+  await run();
+  const first = performance.now() - start;
+  await medianOf(run, WARMING_MS);
+  const ms = await medianOf(run, TIMED_MS);
+  const browser = `${navigator.userAgent.match(/Chrome\/\d+/)}, ${info.vendor} ${info.architecture}`;
+  return { first, ms, browser, output: Array.from((await run()).output.data) };
 }

@@ -1,5 +1,6 @@
 """The benchmark's networks, with seeded random weights: as PyTorch modules, and exported to ONNX."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,8 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 
 TOKENS, VOCABULARY = 128, 30522
-
-
 _TEXT = ("minilm_l6", "bert_base")
 
 
@@ -38,6 +37,7 @@ class Case:
             "whisper_encoder": {"features": (80, side)},
             "sd_unet": {"latent": (4, side, side), "timestep": (320,), "text": (77, 768)},
             "sd_vae_decoder": {"latent": (4, side, side)},
+            "image_filter": {"image": (3, side * 9 // 16, side)},
         }.get(self.network, {"image": (3, side, side)})
         return {name: random.standard_normal((self.batch, *shape), dtype=np.float32) for name, shape in shapes.items()}
 
@@ -101,6 +101,11 @@ def module(network: str, attention: str = "sdpa"):
 
         model = ViTForImageClassification(ViTConfig(num_labels=1000, attn_implementation=attention))
         return Picking(model, ["pixel_values"], "logits").eval()
+    if network == "image_filter":
+        layers = [torch.nn.Conv2d(*channels, 3, padding=1) for channels in itertools.pairwise([3, *[32] * 7, 3])]
+        for layer in layers:
+            torch.nn.init.kaiming_normal_(layer.weight)
+        return torch.nn.Sequential(*(x for layer in layers[:-1] for x in (layer, torch.nn.ReLU())), layers[-1]).eval()
     import architectures
     import torchvision
 

@@ -52,7 +52,7 @@ def _title(engine: str) -> str:
     return _TITLES.get(engine, f"`{engine}`")
 
 
-def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     header = list(header)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
@@ -67,7 +67,7 @@ def _times(figures: _Figures, cases: Sequence[Case], ours: Sequence[str], peers:
     header = ["case", *map(_title, (*ours, *peers)), *(f"{_title(peer)} / `vulkan`" for peer in peers)]
     means = [f"**{_text(figures.mean_speedup(peer, cases))}**" for peer in peers]
     last = [["geometric mean", *[""] * (len(ours) + len(peers)), *means, "", "", ""]] if peers else []
-    return _table([*header, *(f"error on `{x}`" for x in ours[:2]), "peak MiB"], [*map(row, cases), *last])
+    return table([*header, *(f"error on `{x}`" for x in ours[:2]), "peak MiB"], [*map(row, cases), *last])
 
 
 def _decoders(results: dict) -> str:
@@ -95,7 +95,7 @@ def _decoders(results: dict) -> str:
         "a chat's first token, s",
         "its three worst steps, s",
     ]
-    return _table([*header, "device memory / weights and cache", "host GB"], (row(*one) for one in found))
+    return table([*header, "device memory / weights and cache", "host GB"], (row(*one) for one in found))
 
 
 def _pipelines(results: dict) -> str:
@@ -105,7 +105,7 @@ def _pipelines(results: dict) -> str:
         return [name, *(_text(one.get("ms")) for one in found), _text(transfers)]
 
     names = dict.fromkeys(name for each in results.values() for name in each)
-    return _table(["", *map(_title, results), "its transfers at 10 GB/s"], map(row, names))
+    return table(["", *map(_title, results), "its transfers at 10 GB/s"], map(row, names))
 
 
 def _starts(results: dict) -> str:
@@ -114,12 +114,12 @@ def _starts(results: dict) -> str:
         [model, *(_text(each[model][n].get("seconds")) for n in (0, 1) for each in results.values())]
         for model in models
     ]
-    return _table(["", *(f"{_title(engine)}, {which}" for which in ("first", "later") for engine in results)], rows)
+    return table(["", *(f"{_title(engine)}, {which}" for which in ("first", "later") for engine in results)], rows)
 
 
 def _products(results: dict) -> str:
     rows = [[x, *(_text(each[x].get("tflops"), ".0f") for each in results.values())] for x in ("float32", "float16")]
-    return _table(["", *map(_title, results)], rows)
+    return table(["", *map(_title, results)], rows)
 
 
 def _page(figures: _Figures) -> str:
@@ -147,8 +147,8 @@ def _page(figures: _Figures) -> str:
         "# Measured speed",
         "<!-- Written by benchmarks/speed.py. -->",
         f"One run on {figures.of('vulkan', MAIN_CASES[0], 'device')}; {versions}.\n"
-        "[Performance](performance.md#the-benchmark) gives the method. A case is a network, its batch, and its side or\n"
-        "tokens. A dash is a figure that the run did not measure.",
+        "[Performance](performance.md#the-benchmark) gives the method. A case is a network, its batch, and its\n"
+        "side or tokens. A dash is a figure that the run did not measure.",
         "![Speed relative to onnxruntime's WebGPU provider](speed.svg)",
     ]
     return "\n\n".join([*opening, *(f"## {title}\n\n{text}" for title, text in sections.items() if text)]) + "\n"

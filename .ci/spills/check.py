@@ -1,4 +1,4 @@
-"""Fails if a kernel of ResNet-50, MiniLM or a 4-bit decoder spills registers, by Mesa's compilers for real GPUs.
+"""Fails if a kernel of ResNet-50, MiniLM, a 4-bit decoder or an int8 product spills registers, by Mesa's compilers.
 
 .ci/drivers/compilers python .ci/spills/check.py [--no-budget] [GPU...]
 """
@@ -17,8 +17,11 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
+from glinfer_wgpu_gl._target import Features, MatrixShape
 from support import architectures
+from support.models import make_model
 from support.named_gpus import planned_shaders, target_of
+from support.quantized import levels
 
 #: Each GPU's vendor, name and kind, as OpenGL gives them, by Mesa's name for its chip.
 GPUS = {
@@ -26,7 +29,10 @@ GPUS = {
     "intel:tgl": ("Intel", "Mesa Intel(R) Xe Graphics (TGL GT2)", "integrated"),
     "intel:dg2": ("Intel", "Mesa Intel(R) Arc(tm) A770 Graphics (DG2)", "discrete"),
     "amd:navi21": ("AMD", "AMD Radeon RX 6800 XT (radeonsi, navi21)", "discrete"),
+    "amd:navi31": ("AMD", "AMD Radeon RX 7900 XTX (radeonsi, navi31)", "discrete"),
 }
+#: A GPU that has matrix units is planned for with those, and in half precision.
+MATRIX_UNITS = {"amd:navi31": Features(32, True, (MatrixShape("float16", 16, 16, 16), MatrixShape("int8", 16, 16, 16)))}
 #: The statistics of each vendor's compiler that count spills.
 SPILLS = {"intel": ("Spill Count",), "amd": ("Spilled VGPRs", "Scratch size")}
 
@@ -41,6 +47,8 @@ def models():
     for sizes in ({"dtype": np.float32}, {"dtype": np.float16, "width": 4096}):  # heads of 64, and of 128
         model, feeds = architectures.decoder_4bit(**sizes)
         yield model, [feeds(new, past) for new, past in ((512, 0), (1, 512), (1, 513), (40, 514))]
+    weights, feeds = {"w": levels(768, 768, dtype=np.int8)}, [{"x": levels(rows, 768)} for rows in (512, 40)]
+    yield make_model("y = MatMulInteger(x, w)", {"x": ("uint8", ["rows", 768])}, weights), feeds
 
 
 def statistics(gpu, sources):
@@ -52,18 +60,21 @@ def statistics(gpu, sources):
     }[vendor]
     manifests = Path(os.environ["VULKAN_MANIFESTS"]).glob({"intel": "intel_icd*", "amd": "radeon_icd*"}[vendor])
     environment = os.environ | settings | {"VK_DRIVER_FILES": str(next(manifests)), "NODEVICE_SELECT": "1"}
+    if gpu in MATRIX_UNITS:
+        environment["SUBGROUP_SIZE"] = str(MATRIX_UNITS[gpu].subgroup_size)
     with tempfile.TemporaryDirectory() as folder:
         paths = [f"{folder}/{n}.spv" for n in range(len(sources))]
         for source, path in zip(sources, paths, strict=True):
-            # Vulkan numbers uniform and storage buffers together.
-            text = source.replace("std140, binding = 0", "std140, binding = 16").encode()
-            subprocess.run(["glslang", "--quiet", "-V", "--stdin", "-S", "comp", "-o", path], input=text, check=True)
+            command = ["glslang", "--quiet", "--target-env", "vulkan1.3", "--stdin", "-S", "comp", "-o", path]
+            subprocess.run(command, input=source.encode(), check=True)
         lines = subprocess.check_output(["shader-statistics", *paths], env=environment).splitlines()
     return list(map(json.loads, lines))
 
 
 def count_spills(gpu, with_budget):
-    target, shaders = target_of(*GPUS[gpu]), {}
+    target, shaders = dataclasses.replace(target_of(*GPUS[gpu]), dialect="vulkan"), {}
+    if gpu in MATRIX_UNITS:
+        target = dataclasses.replace(target, features=MATRIX_UNITS[gpu], stores_halves=True)
     if not with_budget:
         target = dataclasses.replace(target, limits=dataclasses.replace(target.limits, registers=2**30))
     for model, all_feeds in models():
@@ -74,7 +85,8 @@ def count_spills(gpu, with_budget):
         if spills := {name: found[name] for name in SPILLS[gpu.partition(":")[0]] if found[name]}:
             spilling += 1
             print(f"  {step.kernel.name} of the shape {step.output.shape}: {spills}")
-    print(f"{gpu}: {spilling} of {len(shaders)} kernels spill")
+    on_units = sum("coopMatMulAdd" in source for source in shaders)
+    print(f"{gpu}: {spilling} of {len(shaders)} kernels spill, and {on_units} are on matrix units")
     print("  " + ", ".join(f"{count} {kernel} at {width}" for (width, kernel), count in sorted(widths.items())))
     return spilling
 

@@ -1,5 +1,6 @@
 // Compiles SPIR-V files on the first Vulkan device, and prints the driver's statistics for each as a line of JSON.
-// Nothing is run. A shader's storage buffers are at bindings 0 to 15 of set 0, and its uniforms at 16.
+// Nothing is run. A shader's uniforms are at binding 0 of set 0, and its storage buffers follow.
+// If SUBGROUP_SIZE is set, that size is required.
 #include <stdio.h>
 #include <stdlib.h>
 #include <vulkan/vulkan.h>
@@ -38,7 +39,7 @@ static VkDevice open_device(void) {
 static VkPipelineLayout make_layout(VkDevice device) {
     VkDescriptorSetLayoutBinding bindings[STORAGE_BUFFERS + 1];
     for (uint32_t i = 0; i <= STORAGE_BUFFERS; i++) {
-        VkDescriptorType type = i < STORAGE_BUFFERS ? VK_DESCRIPTOR_TYPE_STORAGE_BUFFER : VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER;
+        VkDescriptorType type = i ? VK_DESCRIPTOR_TYPE_STORAGE_BUFFER : VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER;
         bindings[i] = (VkDescriptorSetLayoutBinding){i, type, 1, VK_SHADER_STAGE_COMPUTE_BIT, NULL};
     }
     VkDescriptorSetLayoutCreateInfo set_info = {
@@ -65,6 +66,11 @@ static VkPipeline compile(VkDevice device, VkPipelineLayout layout, const char *
     VkComputePipelineCreateInfo info = {
         TYPE(COMPUTE_PIPELINE_CREATE_INFO), .flags = VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR, .layout = layout,
         .stage = {TYPE(PIPELINE_SHADER_STAGE_CREATE_INFO), .stage = VK_SHADER_STAGE_COMPUTE_BIT, .module = module, .pName = "main"}};
+    VkPipelineShaderStageRequiredSubgroupSizeCreateInfo size = {TYPE(PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO)};
+    if (getenv("SUBGROUP_SIZE")) {
+        size.requiredSubgroupSize = atoi(getenv("SUBGROUP_SIZE"));
+        info.stage.pNext = &size;
+    }
     VkPipeline pipeline;
     CALL(vkCreateComputePipelines(device, VK_NULL_HANDLE, 1, &info, NULL, &pipeline));
     vkDestroyShaderModule(device, module, NULL);

@@ -53,14 +53,11 @@ Each figure is the relative L2 error of a model's worst output against onnxrunti
 | Whisper tiny: encoder / merged decoder | 4.9e-6 / 2.0e-6 | nothing |
 | PP-OCRv4: detection / recognition | 1.5e-6 / 1.6e-6 | nothing |
 | Silero VAD: a chunk / a sequence | 1.3e-6 / 6.8e-6 | nothing |
-| Piper, with its noise turned off | 3.3e-5 | NonZero, RandomNormalLike |
+| Piper, with its noise turned off | 3.3e-5 | nothing |
 
 ```sh
 python benchmarks/agreement.py FOLDER gl wgpu   # FOLDER holds each NAME.onnx, and its inputs in NAME.npz
 ```
-
-After three lengths, MiniLM on `gl` made one plan over 100 new lengths, and distilgpt2 none over 100 tokens. Each run
-was one replay. `tests/whole_models/test_transformers.py` counts the same for small models of both kinds.
 
 Two seeded tests build random graphs. `tests/whole_models/test_differential.py` compares fused graphs of changing sizes
 with onnxruntime, and `tests/core/codegen/test_compositions.py` looks for faults of shader compilers.

@@ -1,5 +1,6 @@
 import functools
 import importlib
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import glinfer
 from glinfer import diagnostics
 from support.environment import ROOT, require, require_download
 from support.models import assert_close, make_model, noise
+from support.visits import require_browser
 
 EXAMPLES = ROOT / "examples"
 
@@ -52,6 +54,53 @@ def test_dask_workers_score_every_row_in_order(tmp_path, backends):
     backend = "gl" if "gl" in backends else "numpy"
     run_example("score_with_dask.py", *files, "--batch", 3, "--backend", backend, "--devices", 0, 0)
     assert_close([np.load(files[2])], [rows @ weights])
+
+
+@pytest.fixture
+def detector(tmp_path):
+    """Finds an object in each quarter of a picture that is red or green. Its two anchors there overlap."""
+    body = """cells = AveragePool<kernel_shape=[32, 32], strides=[32, 32]>(images) flat = Reshape(cells, rows)
+        weaker = Mul(flat, less) scores = Concat<axis=2>(flat, weaker) y = Concat<axis=1>(boxes, scores)"""
+    boxes = np.float32([[[16, 48] * 4, [16, 16, 48, 48] * 2, [20] * 8, [20] * 4 + [22] * 4]])
+    constants = {"rows": [1, 3, 4], "less": np.float32(0.9), "boxes": boxes}
+    model = onnx.shape_inference.infer_shapes(make_model(body, {"images": noise(1, 3, 64, 64)}, constants))
+    onnx.helper.set_model_props(model, {"names": "{0: 'red', 1: 'green', 2: 'blue'}"})
+    onnx.save(model, tmp_path / "detector.onnx")
+    return tmp_path / "detector.onnx"
+
+
+def test_objects_are_boxed_in_a_picture_and_in_a_video(detector, tmp_path):
+    import av
+
+    frames = np.zeros((3, 128, 128, 3), np.uint8)
+    frames[0, :64, 64:, 0] = frames[2, 64:, :64, 1] = frames[2, :64, :64, 0] = 255
+    Image.fromarray(frames[0]).save(tmp_path / "in.png")
+    assert run_example("detect_objects.py", detector, tmp_path / "in.png", tmp_path / "out.png") == "red 1.00\n"
+    changed = (np.asarray(Image.open(tmp_path / "out.png")) != frames[0]).any(axis=2)
+    assert changed[52, 76:116].all() and not changed[54:].any() and not changed[:, :75].any()
+    with av.open(tmp_path / "in.mp4", "w") as writer:
+        stream = writer.add_stream("mpeg4", 10, width=128, height=128)
+        for frame in [*(av.VideoFrame.from_ndarray(x) for x in frames), None]:
+            writer.mux(stream.encode(frame))
+    lines = run_example("detect_objects.py", detector, tmp_path / "in.mp4", tmp_path / "out.mp4").splitlines()
+    assert [re.findall("red|green|blue", line) for line in lines] == [["red"], [], ["red", "green"]]
+    with av.open(tmp_path / "out.mp4") as reader:
+        assert len(list(reader.decode(video=0))) == 3
+
+
+@pytest.mark.parametrize("page", ["filter", pytest.param("search", marks=pytest.mark.models)])
+def test_a_web_page_works(page, tmp_path):
+    require("webgl2")
+    run_module = require_browser("chromium")
+    run_example("web/build.py", page, "-o", tmp_path)
+    if page == "search":
+        (tmp_path / "search/proverbs.txt").write_text("Haste makes waste.\nNever put off until tomorrow.")
+    shown = run_module(tmp_path, ROOT / "tests/support/pages/example.mjs", page, timeout=300)
+    assert "ms" in shown["status"] and "on webgpu" in shown["status"], shown["status"]
+    if page == "search":
+        assert shown["results"] == ["Never put off until tomorrow.", "Haste makes waste."]
+    else:
+        assert shown["colours"] > 500
 
 
 @pytest.fixture

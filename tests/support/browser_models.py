@@ -58,7 +58,8 @@ sample("quantized", """
     {"x": noise(3, 8)}, {"scale": f32(0.02), "zero": np.uint8(128), "w": (noise(8, 5) * 9).astype(np.int8)})
 sample("four_bits", """
     a = DequantizeLinear(signed, scale) y = MatMul(x, a) b = DequantizeLinear(unsigned, scale) y2 = MatMul(x, b)""",
-    {"x": noise(3, 64)}, {"scale": f32(0.1), "signed": (NIBBLES - 8).astype(INT4), "unsigned": NIBBLES.astype(UINT4)}, 21)
+    {"x": noise(3, 64)},
+    {"scale": f32(0.1), "signed": (NIBBLES - 8).astype(INT4), "unsigned": NIBBLES.astype(UINT4)}, 21)
 sample("recurrent", "y, y2 = LSTM<hidden_size=4>(x, w, r)",
     {"x": noise(3, 1, 5)}, {"w": noise(1, 16, 5), "r": noise(1, 16, 4)})
 sample("loop", """

@@ -38,7 +38,7 @@ class GrowingOutputs:
         self.computed += [] if is_intact is None else [is_intact]
 
     def with_flags_merged(self, copies: Sequence[Tensor]) -> list[Tensor]:
-        """Given a copy of each of `computed`, after the passes: the same, but with the layers' equal flags only once."""
+        """Takes a copy of each of `computed` after the passes, and keeps the layers' equal flags only once."""
         merged, positions = list(copies[: len(self._outputs)]), dict[object, int]()
         for position, (past, axis, flags) in self._growing.items():
             if flags is not None:

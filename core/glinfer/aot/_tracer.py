@@ -157,7 +157,9 @@ class _Tracer(Runner):
 
     def _fail(self, node: Node) -> None:
         if self._recording.failure is None:
-            self._recording.failure = f"{node.label}: a shape, or the length of a loop, depends on the data or on a free size"
+            self._recording.failure = (
+                f"{node.label}: a shape, or the length of a loop, depends on the data or on a free size"
+            )
 
     def _add_examples(self, nodes: Sequence[Node], values: Mapping[str, Any], results: Mapping[str, Any]) -> None:
         """Give the results of some nodes their values for the example inputs. A branch not taken may have none."""

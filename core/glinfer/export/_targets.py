@@ -52,7 +52,14 @@ class ExportTarget(ABC):
 
     @abstractmethod
     def executor(self) -> str:
-        """JavaScript from `linked`, whose default export opens the executor. docs/plugins.md lists its methods."""
+        """JavaScript from `linked`. Its default export takes `{ name, variants, shaders, canvas }`, and gives an
+        executor that has the chosen `variant`, and these methods:
+
+        `prepare(weights)` compiles, and asks for its spans of the weights. `run(program, at, inputs)` gives a
+        Program's output values, where `at` evaluates a formula. `read(values)` waits for the device, and brings values
+        to the host. `capture(picture)` and `render(value, layout)` move pictures in and out. `checkAlive()` throws
+        once the device is lost, `trim()` follows each run, and `close()` frees everything.
+        """
 
 
 def linked(package: str, *modules: str) -> str:

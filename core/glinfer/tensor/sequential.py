@@ -23,7 +23,7 @@ class Recurrence(Primitive):
     """Some steps of a recurrent cell, as [steps + 1, directions, batch, hidden]: h after each, and then the last c.
 
     A step multiplies h by the first gates of `matrix`, and `second` by any that are left, and then sets h and c. The
-    expressions are of the indices "step_number", "d", "b" and "j", and of the floats "h", "c", "gate0", "gate1" and so on,
+    expressions are of the indices "step_number", "d", "b" and "j", and of the floats "h", "c", "gate0", "gate1" etc.,
     which are all those of unit j.
     """
 

@@ -78,7 +78,7 @@ def narrow(x: Tensor, axis: int, start: Size, length: Size, step: Size = 1) -> T
 
 
 class Extension(NamedTuple):
-    """`head` and then `tail`, along an axis. The head is the cache `past`, if there is no `is_intact` or it all holds."""
+    """`head` and then `tail`, along an axis. The head is the cache `past`, unless `is_intact` has a false."""
 
     past: Tensor
     axis: int

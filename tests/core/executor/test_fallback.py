@@ -200,8 +200,13 @@ def test_every_operator_that_takes_strings_moves_them_or_is_accounted_for():
         return any(installed().operator(s.domain, s.name, s.since_version, kind) for kind in ("host", "control"))
 
     names = {s.name for s in defs.get_all_schemas_with_history() if takes_them(s) and not has_its_own_way(s)}
-    reading_none, refused = {"Shape", "Size", "SequenceConstruct"}, {"Col2Im", "GridSample", "Gradient"}
-    assert names == MOVERS | reading_none | refused
+    reading_none = {"Shape", "Size", "SequenceConstruct", "RandomNormalLike", "RandomUniformLike"}
+    assert names == MOVERS | reading_none | {"Col2Im", "GridSample", "Gradient"}  # which are refused
+
+
+def test_noise_takes_the_shape_of_strings(backend):
+    (got,) = run("y = RandomUniformLike<dtype=1>(x)", {"x": as_strings(f32([[1, 2, 3]]))}, backend=backend)
+    assert got.shape == (1, 3) and len(set(got[0])) == 3
 
 
 def test_strings_beside_a_device(backend):

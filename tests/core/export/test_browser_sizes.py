@@ -74,7 +74,7 @@ def visit(request, tmp_path_factory):
     visit.job("wrong", "run", "encoder", *WRONG)
     visit.job("flat", "run", "encoder", sentences(2, 5), shaped=False)
     visit.job("page", "page", "encoder")
-    sizes = ["--size=batch=1:1", "--size=sequence=1:8", "--size=past=0:16", "--size=total=1:24"]
+    sizes = ["--size=batch=1:1", "--size=new=1:8", "--size=past=0:16", "--size=total=1:24"]
     visit.export("chat", make_decoder(), options=sizes)
     visit.job("chat", "chat", "chat", *({"input_ids": i64([ids])} for ids in TURNS))
     return visit.opened_in(run_module)
@@ -109,7 +109,7 @@ def test_the_page_makes_up_sizes(visit):
 
 
 def test_a_cache_grows_on_the_device(visit):
-    model, ids = make_decoder(), i64([sum(TURNS, [])])
+    model, ids = make_decoder(), np.concatenate(TURNS)[None]
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
     for value in model.graph.input[3:]:
         heads, size = (value.type.tensor_type.shape.dim[n].dim_value for n in (1, 3))

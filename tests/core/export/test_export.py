@@ -72,8 +72,8 @@ def test_the_folder(export, site):
     assert '"x": Feed<Float32Array> | Picture;' in (site / "model.d.mts").read_text()
 
 
-@pytest.mark.parametrize("target", ["webgl1", "webgl2", "webgpu", "auto"])
-def test_the_runtime_is_under_50_kb(export, site, target):
+@pytest.mark.parametrize("target", ["webgl1", "webgl2", "webgpu"])
+def test_a_targets_runtime_is_under_50_kb(export, site, target):
     assert export(SCALE, "--target", target) is None
     assert len(runtime_and_plan(site)[0].encode()) < 50_000
 

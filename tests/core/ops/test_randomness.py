@@ -63,7 +63,8 @@ def test_a_seed_gives_one_series_on_every_backend_and_no_seed_a_fresh_one(backen
 
 
 def test_each_trip_of_a_loop_draws_anew(backend):
-    body = "y = Loop<body = b (int64 i, bool c) => (bool d, float[4] r) { d = Identity(c) r = RandomUniform<shape=[4], seed=1.0>() }>(n, t)"
+    body = """y = Loop<body = b (int64 i, bool c) => (bool d, float[4] r) {
+        d = Identity(c) r = RandomUniform<shape=[4], seed=1.0>() }>(n, t)"""
     for trips in (3, 200):
         (rows,) = draw(backend, body, {"n": np.array(trips), "t": np.array(True)})
         assert len(np.unique(rows, axis=0)) == trips

@@ -144,7 +144,7 @@ export const JOBS = {
   /** A buffer that the device refuses, as when it is out of memory. */
   async failedCommand(load, [feeds]) {
     const model = await load();
-    const stop = spy(GPUDevice.prototype, "createBuffer", (descriptor) => (descriptor.usage |= GPUBufferUsage.MAP_WRITE));
+    const stop = spy(GPUDevice.prototype, "createBuffer", (settings) => (settings.usage |= GPUBufferUsage.MAP_WRITE));
     const messages = [await rejection(model.run(feeds)).finally(stop), await rejection(model.run(feeds))];
     model.dispose();
     return messages;

@@ -57,11 +57,10 @@ def compare(backend, kernel, body, feeds, constants=None, limits=LARGE_GPU, inpu
 @pytest.mark.parametrize("number", range(len(ALL_TILINGS)))
 def test_every_tiling(compute_backend, number):
     tiling = dataclasses.replace(ALL_TILINGS[number], split_k=(1, 3)[number % 2])
-    with mock.patch("glinfer_wgpu_gl._compile.kernels.products.choose_tiling", return_value=tiling):
+    with mock.patch.object(tilings.Tilings, "choose", return_value=tiling):
         feeds, constants = {"a": noise(131, 203)}, {"b": noise(203, 133), "c": noise(133)}
-        limits = LARGE_GPU | (
-            {"registers": 64} if ALL_TILINGS[number] in tilings.LEAN_SHAPES else {}
-        )  # so no prefetching
+        is_lean = ALL_TILINGS[number] in tilings.LEAN_SHAPES
+        limits = LARGE_GPU | ({"registers": 64} if is_lean else {})  # so no prefetching
         compare(compute_backend, "gemm", "p = Gemm(a, b, c) y = Relu(p)", feeds, constants, limits)
 
 
@@ -179,10 +178,10 @@ def test_quantized_weights_are_never_widened_in_memory(compute_backend, body):
     got, plan = run(compute_backend, model, [feeds], limits=LARGE_GPU)
     assert_close(got, onnxruntime_run(model, feeds))
     assert all(step.output.size != w.size for step in plan.schedule.steps)
-    assert sum(x.size * x.source.dtype.itemsize for x in plan.schedule.constants) < 1.1 * w.size
-    assert all(
-        access.in_quads for launch in launches_of(plan) for x, access in launch.reads.items() if x.size == w.size
-    )
+    stored = [x for x in plan.schedule.constants if x.shape != (1024,)]  # but for the sum of each column
+    assert sum(x.size * x.source.dtype.itemsize for x in stored) < 1.1 * w.size
+    uses = [access.uses for launch in launches_of(plan) for x, access in launch.reads.items() if x.size == w.size]
+    assert uses and not any("at" in one for one in uses)
 
 
 @pytest.mark.parametrize("shape", [(5,), (2048,), (7, 8), (64, 64)])

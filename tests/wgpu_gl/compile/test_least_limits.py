@@ -32,7 +32,7 @@ CASES = {
         {"w": noise(256, 36), "b": noise(36)},
     ),
     "4-bit gemm": ("gemm", FOUR_BITS, {"x": noise(9, 128)}, QUANTIZED),
-    "4-bit gemv": ("reduce", FOUR_BITS, {"x": noise(1, 128)}, QUANTIZED),
+    "4-bit gemv": ("quantized gemv", FOUR_BITS, {"x": noise(1, 128)}, QUANTIZED),
     "softmax": ("softmax", "y = Softmax(x)", {"x": noise(3, 2001)}, {}),
     "a row too long for registers": ("reduce", "y = Softmax(x)", {"x": noise(2, 5003)}, {}),
     "norm": ("norm", "y = LayerNormalization(x, s, b)", {"x": noise(3, 900)}, {"s": noise(900), "b": noise(900)}),

@@ -62,7 +62,8 @@ def test_compress(compute_backend, attributes):
 
 
 def test_selection_in_a_branch_whose_condition_is_known(compute_backend):
-    body = "y = If(c) <then_branch = a () => (p) { n = NonZero(x) p = Neg(n) }, else_branch = b () => (q) { q = Shape(x) }>"
+    body = """y = If(c) <then_branch = a () => (p) { n = NonZero(x) p = Neg(n) },
+        else_branch = b () => (q) { q = Shape(x) }>"""
     got, _ = run(compute_backend, make_model(body, {"x": noise(9)}, {"c": True}), [{"x": noise(9).clip(0)}])
     assert_close(got, [-np.argwhere(noise(9) > 0).T])
 

@@ -10,7 +10,7 @@ from support.compute_plans import run
 from support.models import assert_close, make_model, noise, onnxruntime_run
 
 pytest.importorskip("glinfer_wgpu_gl")
-from glinfer_wgpu_gl._compile.kernels.tilings import SHAPES, Problem, choose_tiling
+from glinfer_wgpu_gl._compile.kernels.tilings import SHAPES, Problem, Tilings, problem_key
 from glinfer_wgpu_gl._runtime.gpus import typical_limits
 from glinfer_wgpu_gl._target import Tuning
 from support.named_gpus import planned_shaders, target_of
@@ -42,11 +42,10 @@ def test_the_budget_follows_the_identity(vendor, name, kind, registers):
 
 @pytest.mark.parametrize("invocations", [128, 1024])
 def test_autotuning_stays_within_the_budget(invocations):
-    target = dataclasses.replace(IRIS, limits=IRIS.limits.lowered({"invocations": invocations}))
-    stored = Tuning({LARGE.key: dataclasses.astuple(SHAPES[0])})
-    assert choose_tiling(LARGE, dataclasses.replace(GEFORCE, tuning=stored)) == SHAPES[0]
+    stored = Tuning({problem_key(LARGE, False): dataclasses.astuple(SHAPES[0])})
+    assert Tilings(GEFORCE.limits).choose(LARGE, stored) == SHAPES[0]
     for tuning in (stored, *(Tuning(trial=rank) for rank in range(100))):
-        tiling = choose_tiling(LARGE, dataclasses.replace(target, tuning=tuning))
+        tiling = Tilings(IRIS.limits.lowered({"invocations": invocations})).choose(LARGE, tuning)
         assert tiling.thread_rows * tiling.thread_columns == 16 and tiling.threads <= invocations
 
 

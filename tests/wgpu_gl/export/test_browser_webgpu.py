@@ -16,7 +16,8 @@ PIECES = (
     {"x": noise(50, 40)},
 )
 LAYER = make_model("y = MatMul(x, w)", {"x": noise(70, 64)}, {"w": noise(64, 96)}), {"x": noise(70, 64)}
-FIXED = [name for name, case in CASES.items() if name != "cache_shape_from_input"]
+#: An export cannot make up a valid shape to feed to Reshape.
+FIXED = [name for name in CASES if name != "cache_shape_from_input"]
 
 
 @pytest.fixture(scope="module", params=targets_among("webgpu"))

@@ -95,13 +95,13 @@ export class Run {
     const inputs = numbers.map(this.get);
     const plan = this.executor.variant.plans[number];
     const at = await this.fit(plan, inputs);
-    const counts = new Map();
+    const shapes = new Map();
     let computed = [];
     const take = (source) => {
       if ("argument" in source) return inputs[source.argument].retain();
       if ("computed" in source) return computed[source.computed].retain();
       if ("constant" in source) return this.get(source.constant).retain();
-      if ("prefix" in source) return take(source.prefix).prefix(source.dims.map(at).with(source.axis, counts.get(source)));
+      if ("prefix" in source) return take(source.prefix).prefix(shapes.get(source));
       // A constant that a double cannot hold is given as text.
       const element = (x) => (isBig(source.type) ? BigInt(typeof x === "string" ? x : at(x)) : at(x));
       return new Value(source.type, source.dims.map(at), ARRAYS[source.type].from(source.elements, element));
@@ -120,7 +120,8 @@ export class Run {
       plan.checks.filter(({ indices }) => "computed" in indices).forEach(check);
       for (const source of plan.results.filter((result) => result?.prefix)) {
         const size = take(source.size);
-        counts.set(source, await this.scalar(size).finally(() => size.release()));
+        const count = await this.scalar(size).finally(() => size.release());
+        shapes.set(source, source.dims.map((formula, axis) => (axis === source.axis ? count : at(formula))));
       }
       return plan.results.map((source) => source && take(source));
     } finally {

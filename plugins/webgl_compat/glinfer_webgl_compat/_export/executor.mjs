@@ -37,8 +37,8 @@ export class Executor extends Context {
       const texture = this.makeTexture(format);
       const { Channels } = FORMATS[format];
       const view = (bytes) => new Channels(bytes.buffer, bytes.byteOffset, bytes.length / Channels.BYTES_PER_ELEMENT);
-      const fill = (bytes) => this.resize(texture, width, rows, least === undefined ? view(bytes) : widened(bytes, least));
-      if (span) weights.want(span, fill);
+      const texels = (bytes) => (least === undefined ? view(bytes) : widened(bytes, least));
+      if (span) weights.want(span, (bytes) => this.resize(texture, width, rows, texels(bytes)));
       return texture;
     });
     const linked = new Map();
@@ -94,7 +94,8 @@ export class Executor extends Context {
       const texture = this.textures[scratch];
       const height = Math.max(at(rows), 1);
       // One that is outgrown gets room to grow again.
-      if (height > texture.height) this.resize(texture, width, Math.min(texture.height ? (height * 5) >> 2 : height, side));
+      const roomy = texture.height ? (height * 5) >> 2 : height;
+      if (height > texture.height) this.resize(texture, width, Math.min(roomy, side));
     }
     const sized = (transfer) => {
       return { ...transfer, dims: transfer.dims.map(at), parts: transfer.parts.map(([n, rows]) => [n, at(rows)]) };

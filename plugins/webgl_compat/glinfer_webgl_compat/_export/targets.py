@@ -92,7 +92,7 @@ class _Textures:
             return {"span": self._store.weights(texture.key, functools.partial(packed_weights, texture))}
 
         def paired() -> Array:
-            nibbles = (packed_weights(texture).reshape(-1) - (low + weights.bias)) & 15
+            nibbles: Array = (packed_weights(texture).reshape(-1) - (low + weights.bias)) & 15
             return nibbles[::2] | nibbles[1::2] << 4
 
         return {"span": self._store.weights(texture.key, paired), "least": low + weights.bias}

@@ -16,7 +16,8 @@ function stage({ format, lanes, width, parts }) {
     offset += view.byteLength;
     return view;
   });
-  return { floats, views, isDense: 4 * lanes === bytes, place: (i) => Math.floor(i / lanes) * (bytes / 4) + (i % lanes) };
+  const place = (i) => Math.floor(i / lanes) * (bytes / 4) + (i % lanes);
+  return { floats, views, isDense: 4 * lanes === bytes, place };
 }
 
 class WebGl1 extends Executor {

@@ -60,7 +60,7 @@ def choose_formats(
 
 
 def with_narrowing_copies(passes: Sequence[Pass], output: Tensor, formats: dict[Tensor, Format]) -> list[Pass]:
-    """A half or a byte cannot be written alone, so a variant that would do so writes a workspace, which is then copied."""
+    """A half or a byte cannot be written alone, so such a variant writes a workspace, which is then copied."""
     result = []
     for one in passes:
         if one.output is output and formats[output].bits < 32 and not writes_only_quads(one.launch.writes):

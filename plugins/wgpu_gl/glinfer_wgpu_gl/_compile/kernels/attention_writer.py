@@ -70,7 +70,7 @@ class AttentionWriter:
         return score
 
     def declare_visible_keys(self, first_query: str, last_query: str) -> None:
-        """Declare `first_visible` and `end_visible`. A causal mask or a window hides all other keys from the queries."""
+        """Declare `first_visible` and `end_visible`. A causal mask or a window hides all other keys."""
         shader, query = self.shader, ir.variable("query", self.queries)
         shader.line(f"int first_visible = 0;\nint end_visible = {shader.size(self.keys)};")
         ends = [

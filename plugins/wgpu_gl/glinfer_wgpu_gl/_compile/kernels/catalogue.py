@@ -45,7 +45,7 @@ KERNELS = [
     _kernel("matmul", T.MatMul, rewrite=products.rewrite),
     _kernel("gemm", Gemm, build=gemm.build),
     _kernel("gemm", AnySizeGemm, build=products.build_variants),
-    _kernel("quantized gemv", gemv.QuantizedGemv, build=gemv.build),
+    _kernel("quantized gemv", gemv.QuantizedGemv, build=products.build_gemv),
     _kernel("convolution", T.Conv, rewrite=convolutions.rewrite),
     _kernel("softmax", T.Softmax, build=rows.build_softmax, applies=rows.fits),
     _kernel("norm", T.Norm, build=rows.build_norm, applies=rows.fits),

@@ -56,6 +56,11 @@ def suits(b: Tensor) -> bool:
     return shares_scales and is_a_run([x.level for x in block])
 
 
+def can_read(step: Step) -> bool:
+    """Whether a step's weights are still quantized. With too few bindings for their parts, they are floats."""
+    return quantized(step.read(step.primitive.b, ir.variables(step.primitive.b.shape))) is not None
+
+
 def _block_of(parts: Quantized, axes: tuple[Expr, ...], bits: int, block: Expr) -> list[Quantized]:
     """The weights in one block of the column `axes[1]`."""
     ks = (block * (128 // bits) + n for n in range(128 // bits))

@@ -65,7 +65,7 @@ def product(a: Tensor, b: Tensor, target: Target, *, rows_first: bool = False) -
 def build_variants(step: Step, target: Target) -> Work:
     """A GEMV for a few rows or columns, and otherwise a tiling for each range of the result's size."""
     source: AnySizeGemm = step.primitive
-    sizes, is_quantized = _sizes_of(source.a, source.b), gemv.suits(source.b)
+    sizes, is_quantized = _sizes_of(source.a, source.b), gemv.suits(source.b) and gemv.can_read(step)
     _, rows, columns, depth = sizes
 
     def rewritten(function: Callable[[Tensor, Tensor], Tensor]) -> Rewritten:
@@ -90,6 +90,10 @@ def build_variants(step: Step, target: Target) -> Work:
     few = gemv.MOST_ROWS if is_quantized else _VECTOR_ROWS
     ladders = Ladder(depth, [_DEEPEST]), Ladder(columns, [_VECTOR_ROWS]), Ladder(rows, [few])
     return Switch(ladders, lambda k, n, m: k > _DEEPEST or n <= _VECTOR_ROWS or m <= few, either)
+
+
+def build_gemv(step: Step, target: Target) -> Work:
+    return gemv.build(step, target) if gemv.can_read(step) else Rewritten(lambda y: _as_reduction(*y.source.operands))
 
 
 def _suits_matrix_units(a: Tensor, b: Tensor, target: Target) -> bool:

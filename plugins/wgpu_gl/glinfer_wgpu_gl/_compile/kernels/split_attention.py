@@ -23,7 +23,7 @@ STYLE = {"per core": 2}
 
 @dataclass(frozen=True, eq=False)
 class SplitAttention(T.Attention):
-    """[*batch, queries, splits, width + 4]: a split's weighted sum of values, its greatest score and its total weight."""
+    """[*batch, queries, splits, width + 4]: a split's weighted sum of values, greatest score and total weight."""
 
 
 @dataclass(frozen=True, eq=False)

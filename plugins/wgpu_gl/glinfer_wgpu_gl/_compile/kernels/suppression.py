@@ -111,7 +111,9 @@ def _choose(shader: Shader, line: tuple[ir.Expr, ...], most: ir.Size) -> None:
     with shader.block(f"for (int n = 0; n < min({_BLOCK}, eligible - first); n++)"):
         shader.line("uint word = (n < 64) ? ((n < 32) ? lost.x : lost.y) : ((n < 96) ? lost.z : lost.w);")
         shader.line("int box = numbers[n];")
-        with shader.block(f"if ((box >= 0) && (((word >> uint(n & 31)) & 1u) == 0u) && (total + taken < {shader.size(most)}))"):
+        with shader.block(
+            f"if ((box >= 0) && (((word >> uint(n & 31)) & 1u) == 0u) && (total + taken < {shader.size(most)}))"
+        ):
             shader.store((*line, shader.index("place", "total + taken", most)), ir.placeholder("box", dtypes.INT32))
             shader.line("lost = lost | clashes[n];\nchosen[taken] = boxes[n];\ntaken += 1;")
     shader.line("// The loop over the chosen boxes is unrolled, so the last is repeated.")
