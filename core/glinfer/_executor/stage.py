@@ -1,5 +1,6 @@
 """A stage: some consecutive nodes of a graph, their plan, and the names of the values that it takes and gives."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, MutableSequence
 from typing import Any, Literal, TypeAlias
@@ -52,7 +53,9 @@ class Stage:
         """The plan's inputs among a run's values, or None if those have another structure."""
         tensors: list[Any] = []
         for name, outline in self.inputs.items():
-            if outline_of(values[name], tensors) != outline:
+            if outline == "tensor" and _is_a_tensor_type(type(values[name])):
+                tensors.append(values[name])
+            elif outline_of(values[name], tensors) != outline:
                 return None
         return tensors
 
@@ -66,6 +69,12 @@ class Stage:
         if isinstance(source, Prefix) and axis == source.axis:
             return ("counted", result)
         return sizes[position] if position < len(sizes) else None
+
+
+@functools.cache
+def _is_a_tensor_type(kind: type) -> bool:
+    """Faster than isinstance on an abstract class, which a decoder would call some hundred times for each token."""
+    return issubclass(kind, np.ndarray | DeviceTensor)
 
 
 def outline_of(value: Any, tensors: MutableSequence[Any]) -> Outline:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -131,7 +132,9 @@ class _TensorInput:
         self._number_type = None if self.dtype == dtypes.STRING else self.dtype
         self._shape = declared_shape(kind)
         self.sizes = None if self._shape is None else tuple(n if isinstance(n, int) else None for n in self._shape)
-        self._fixed = {axis: n for axis, n in enumerate(self.sizes or ()) if n is not None}
+        fixed = [axis for axis, n in enumerate(self.sizes or ()) if n is not None]
+        self._fixed_sizes = operator.itemgetter(*fixed) if fixed else len
+        self._fixed = self._fixed_sizes(self.sizes or ())
         self._device = device.info
         self._accepted: tuple[int, ...] | None = None
 
@@ -176,7 +179,7 @@ class _TensorInput:
     def _fits(self, shape: tuple[int, ...]) -> bool:
         if self.sizes is None:
             return True
-        return len(shape) == len(self.sizes) and [shape[axis] for axis in self._fixed] == list(self._fixed.values())
+        return len(shape) == len(self.sizes) and self._fixed_sizes(shape) == self._fixed
 
     def _advice(self, shape: tuple[int, ...]) -> str:
         assert self.sizes is not None

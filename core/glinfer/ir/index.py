@@ -11,6 +11,7 @@ from glinfer.ir.sizes import (
     EXACT_EVERYWHERE,
     Size,
     Sym,
+    current,
     exact_quotient,
     hint,
     known_factor,
@@ -150,8 +151,8 @@ def _split(index: Expr, divisor: Size) -> tuple[Expr, Expr]:
         quotient = exact_quotient(factor, divisor)
         (rest if quotient is None else whole).append((term, factor if quotient is None else quotient))
     offset = index.value[1]
-    plain = isinstance(offset, int) and isinstance(divisor, int)
-    carried = offset // divisor if plain else exact_quotient(offset, divisor)
+    # If a symbolic offset has one remainder in every run, it is the one that it has now.
+    carried = exact_quotient(offset - (current(offset) % divisor if isinstance(divisor, int) else 0), divisor)
     if carried is None:
         carried = 0
     return linear(whole, carried), linear(rest, offset - carried * divisor)

@@ -90,23 +90,25 @@ class ComputeExecutable(ProgramExecutable):
         grown: Mapping[int, BufferTensor],
     ) -> list[Any] | None:
         """`grown` has the outputs that share their inputs' buffers. Returns None if it turns out that they may not."""
-        replay = self._prepare((*symbols, int(not grown)))
+        replay, outputs = self._prepare((*symbols, int(not grown))), self.program.outputs
         job, placed = self._job_for(inputs)
-        results: list[Any] = []
-        for position, (output, shape, kept) in enumerate(zip(self.program.outputs, shapes, keep, strict=True)):
-            if not kept:
-                results.append(empty_in_order(shape, output.dtype, output.leading_axis))
+        placed |= {outputs[position].tensor: tensor.buffer for position, tensor in grown.items()}
+        made: dict[int, Any] = {}
+        for position in (position for position in range(len(outputs)) if position not in grown):
+            output, shape = outputs[position], shapes[position]
+            if not keep[position]:
+                made[position] = empty_in_order(shape, output.dtype, output.leading_axis)
                 continue
             make = self._memory.growing_tensor if position in self._growth.outputs else self._memory.tensor
-            results.append(grown.get(position) or make(shape, output.dtype, output.format, output.leading_axis))
+            made[position] = make(shape, output.dtype, output.format, output.leading_axis)
             if output.tensor in self._written:
-                placed.setdefault(output.tensor, results[-1].buffer)
-        for output, shape, kept, result in zip(self.program.outputs, shapes, keep, results, strict=True):
-            buffer = self._buffer(output.tensor, placed)
-            if not kept:
-                job.downloads += [Transfer(buffer, result, output.format.dtype)] * bool(result.size)
-            elif buffer is not result.buffer and 0 not in shape:
-                job.copies.append(Copy(buffer.handle, result.buffer.handle, output.format.nbytes(math.prod(shape))))
+                placed.setdefault(output.tensor, made[position].buffer)
+        for position, result in made.items():
+            buffer, form = self._buffer(outputs[position].tensor, placed), outputs[position].format
+            if not keep[position]:
+                job.downloads += [Transfer(buffer, result, form.dtype)] * bool(result.size)
+            elif buffer is not result.buffer and 0 not in result.shape:
+                job.copies.append(Copy(buffer.handle, result.buffer.handle, form.nbytes(math.prod(result.shape))))
         flags = self._growth.flags(symbols) if grown else {}
         job.downloads += [Transfer(self._buffer(tensor, placed), array, array.dtype) for tensor, array in flags.items()]
         job.dispatches, series = self._rebound(replay, placed)
@@ -114,8 +116,8 @@ class ComputeExecutable(ProgramExecutable):
         self._driver.submit(job)
         if not all(array.all() for array in flags.values()):
             return None
-        outputs = zip(results, self.program.outputs, keep, strict=True)
-        return [result if kept else row_major(result, output.leading_axis) for result, output, kept in outputs]
+        made = {n: result if keep[n] else row_major(result, outputs[n].leading_axis) for n, result in made.items()}
+        return list(map({**grown, **made}.get, range(len(outputs))))
 
     def _output_shapes(self, symbols: tuple[int, ...]) -> list[tuple[int, ...]]:
         if self._shapes[0] != symbols:

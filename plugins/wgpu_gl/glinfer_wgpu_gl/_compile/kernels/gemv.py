@@ -5,7 +5,6 @@ Teams of threads each take a few of the matrix's columns, and a thread takes 16 
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
@@ -19,7 +18,6 @@ from glinfer_wgpu_gl._target import Limits, Target
 
 MOST_ROWS = 4
 _MANTISSA = 23
-STYLE: dict[str, int] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +29,6 @@ class QuantizedGemv(Primitive):
 
     def flops_each(self) -> Size:
         return 2 * self.a.shape[-1]
-
-
-class _Layout(NamedTuple):
-    threads: int
-    team: int
-    columns: int  # for each team
-    turns: int  # the blocks of each column that a thread takes in a slab
 
 
 def suits(b: Tensor) -> bool:
@@ -89,43 +80,25 @@ class _Writer:
         self.parts, self.stored = parts, Format.narrow(parts.level.value.source.dtype)
         self.quads = 32 // self.stored.bits  # of activations, for one block
         self.blocks = self.depth // (4 * self.quads)
-        self.layout = layout = self._lay_out(limits)
-        self.slab, self.teams = layout.team * layout.turns, layout.threads // layout.team
-        self.pitch = self.slab | 1
-        self.sums = [(row, n) for row in range(rows) for n in range(layout.columns)]
-        self.shader = Shader(step, layout.threads)
-
-    def _lay_out(self, limits: Limits) -> _Layout:
-        if limits.is_a_cpu:
-            return _Layout(32, 4, 1, 1)
-        threads = STYLE.get("threads") or largest_workgroup(limits)
-        team = min(STYLE.get("team", 256), power_of_two(self.blocks), threads)
-        if STYLE.get("slab"):
-            most_blocks = (40000 - 4 * 16 * threads) // (self.rows * self.quads * 16) - 1
-            team = min(team, power_of_two(most_blocks + 1) // 2)
-        columns = STYLE.get("columns") or (8 if limits.registers > 64 and self.rows == 1 else 4)
-        return _Layout(threads, team, columns, min(STYLE.get("turns", 1), -(-self.blocks // team)))
+        threads = 32 if limits.is_a_cpu else largest_workgroup(limits)
+        #: The threads of a team, and the columns that it takes.
+        self.team, self.each = (4, 1) if limits.is_a_cpu else (min(power_of_two(self.blocks), threads), 4)
+        self.teams = threads // self.team
+        self.sums = [(row, n) for row in range(rows) for n in range(self.each)]
+        self.shader = Shader(step, threads)
 
     def launch(self) -> Launch:
-        shader, (_, team, each, turns) = self.shader, self.layout
-        if STYLE.get("slab"):
-            shader.shared("slab", "vec4", self.rows * self.quads * self.pitch)
+        shader, team, each = self.shader, self.team, self.each
         self._define_functions()
         with shader.main(-(-self.columns // (self.teams * each))):
             shader.line(f"int member = thread & {team - 1};")
             shader.line(f"int first = (group * {self.teams} + (thread >> {team.bit_length() - 1}u)) * {each};")
             shader.line("\n".join(f"int column{n} = min(first + {n}, {self.columns - 1});" for n in range(each)))
             shader.line("\n".join(f"float sum{row}_{n} = 0.0;" for row, n in self.sums))
-            with shader.block(f"for (int start = 0; start < {self.blocks}; start += {self.slab})"):
-                shader.line("// The weights are on their way while the activations are copied.")
-                fetched = [self._fetch(turn) for turn in range(turns)]
-                if STYLE.get("slab"):
-                    self._copy_slab()
-                for turn, weights in enumerate(fetched):
-                    with shader.block(f"if (start + member + {turn * team} < {self.blocks})"):
-                        self._multiply(turn, weights)
-                if STYLE.get("slab"):
-                    shader.line("barrier();")
+            with shader.block(f"for (int start = 0; start < {self.blocks}; start += {team})"):
+                weights = self._fetch()
+                with shader.block(f"if (start + member < {self.blocks})"):
+                    self._multiply(weights)
             self._finish()
         return shader.launch(2 * self.step.output.size * self.depth)
 
@@ -137,13 +110,13 @@ class _Writer:
             shader.line(f"return {shader.quad([self.step.read(a, (row, quad * 4 + lane)) for lane in range(4)])};")
         shader.line("")
 
-    def _fetch(self, turn: int) -> list[tuple[str, list[tuple[str, Expr]]]]:
+    def _fetch(self) -> list[tuple[str, list[tuple[str, Expr]]]]:
         """For each column: the variable that holds its block, and for each word there its scale and its zero point."""
         shader, bits = self.shader, self.stored.bits
-        code = f"min(start + member + {turn * self.layout.team}, {self.blocks - 1})"
-        block = _block_of(self.parts, self.axes, bits, shader.index(f"block{turn}", code, self.blocks))
+        code = f"min(start + member, {self.blocks - 1})"
+        block = _block_of(self.parts, self.axes, bits, shader.index("block", code, self.blocks))
         fetched = []
-        for n in range(self.layout.columns):
+        for n in range(self.each):
 
             def own(x: Expr | None, n: int = n) -> Expr:
                 assert x is not None
@@ -153,31 +126,13 @@ class _Writer:
             fetched.append((name, [(shader.value(own(x.scale)), own(x.zero)) for x in block[:: 32 // bits]]))
         return fetched
 
-    def _copy_slab(self) -> None:
-        """Each of a block's vectors has a line of its own, so that neighbouring threads read neighbours."""
-        shader = self.shader
-        with shader.block(""):
-            for row in range(self.rows):
-                for block, quad in places_in_tile(self.slab, self.quads, self.layout.threads):
-                    place, source = (quad + row * self.quads) * self.pitch + block, block * self.quads + quad
-                    shader.line(
-                        f"slab[{shader.value(place)}] = load_a({row}, start * {self.quads} + {shader.value(source)});"
-                    )
-        shader.line("barrier();")
-
-    def _multiply(self, turn: int, weights: list[tuple[str, list[tuple[str, Expr]]]]) -> None:
+    def _multiply(self, weights: list[tuple[str, list[tuple[str, Expr]]]]) -> None:
         shader, per_word = self.shader, self.quads // 4
         shader.line("\n".join(f"float part{row}_{n} = 0.0;" for row, n in self.sums))
         for word, quad in itertools.product(range(4), range(per_word)):
             with shader.block(""):
                 for row in range(self.rows):
-                    line = row * self.quads + word * per_word + quad
-                    if STYLE.get("slab"):
-                        shader.line(f"vec4 x{row} = slab[member + {line * self.pitch + turn * self.layout.team}];")
-                    else:
-                        shader.line(
-                            f"vec4 x{row} = load_a({row}, block{turn} * {self.quads} + {word * per_word + quad});"
-                        )
+                    shader.line(f"vec4 x{row} = load_a({row}, block * {self.quads} + {word * per_word + quad});")
                 for n, (block, scales) in enumerate(weights):
                     scale, zero = scales[word]
                     shader.line(f"vec4 w{n} = {self._centred(f'{block}.{LANES[word]}', quad, zero)};")
@@ -214,7 +169,7 @@ class _Writer:
 
     def _finish(self) -> None:
         """Add up each team's sums through shared memory, in two rounds. A thread then stores four results."""
-        shader, (threads, team, each, _) = self.shader, self.layout
+        shader, team, each, threads = self.shader, self.team, self.each, self.team * self.teams
         results, parts = self.teams * each, max(team // each, 1)
         quads, count, all_quads = results // 4, self.step.output.shape[0], -(-self.columns // 4)
         shader.shared("sums", "float", results * (team + 1))

@@ -18,7 +18,7 @@ from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, lanes_of
 from glinfer_wgpu_gl._target import MAX_ITERATIONS, Limits, Target
 
 _WIDEST, _MOST_SPLITS, _MOST_SHARING = 256, 64, 8
-STYLE = {"per core": 2}
+_ROWS_PER_CORE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def rewrite(tensor: Tensor, target: Target) -> Tensor:
     rows, keys = ir.product(source.q.shape[:-1]), source.k.shape[-2]
     threads, lane = _threads(target.limits), _lane(source.q.shape[-1], source.v.shape[-1])
     tiles = ir.ceil_div(keys, 4 * threads // lane)
-    filling = ir.minimum(ir.quotient_or_zero(4 * STYLE["per core"] * target.limits.cores, rows), _MOST_SPLITS)
+    filling = ir.minimum(ir.quotient_or_zero(_ROWS_PER_CORE * target.limits.cores, rows), _MOST_SPLITS)
     splits = ir.maximum(ir.minimum(tiles, filling), ir.maximum(ir.ceil_div(tiles, MAX_ITERATIONS), 1))
     shape = (*tensor.shape[:-1], ir.opaque(splits), ir.ceil_div(tensor.shape[-1], 4) * 4 + 4)
     fields = {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}

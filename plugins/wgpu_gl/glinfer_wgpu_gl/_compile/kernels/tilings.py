@@ -202,16 +202,13 @@ def _microseconds_on_matrix_units(problem: Problem, tiling: MatrixTiling, cores:
     turns = -(-problem.depth // (tiling.split_k * tiling.depth))
     area, copied = tiling.rows * tiling.columns, (tiling.rows + tiling.columns) * tiling.depth
     shared_reads = area * tiling.depth * (1 / tiling.subgroup_rows + 1 / tiling.subgroup_columns)
-    busy = groups_per_core * (MATRIX_COSTS[0] * shared_reads + MATRIX_COSTS[1] * copied)
+    busy = groups_per_core * (3.4e-6 * shared_reads + 3e-5 * copied)
     side_by_side = max(1, 65536 // (area + copied // 2 + 2400 * tiling.subgroups))
     waves = -(-groups_per_core // side_by_side)
-    waiting = waves * (MATRIX_COSTS[2] + MATRIX_COSTS[3] * area * tiling.depth / tiling.subgroups)
+    waiting = waves * (0.17 + 2.9e-4 * copied / tiling.subgroups)
     partial_sums = tiling.split_k * problem.batch * problem.rows * problem.columns
-    adding = MATRIX_COSTS[4] + MATRIX_COSTS[5] * partial_sums / cores if tiling.split_k > 1 else 0
-    return turns * (busy**2 + waiting**2) ** 0.5 + groups_per_core * MATRIX_COSTS[6] * area + adding
-
-
-MATRIX_COSTS = (6e-6, 2e-5, 0.4, 3e-6, 4, 3e-4, 1e-4)
+    adding = 2 + 1e-4 * partial_sums / cores if tiling.split_k > 1 else 0
+    return turns * (busy**2 + waiting**2) ** 0.5 + groups_per_core * 3.8e-4 * area + adding
 
 
 def _operations(problem: Problem, tiling: AnyTiling) -> Any:
