@@ -31,6 +31,12 @@ def test_a_division_keeps_only_what_it_must():
     assert i % 6 % 3 is i % 3
 
 
+def test_a_symbolic_start_keeps_its_lane():
+    start, quad = ir.Guards().symbol(5, 0, 40), ir.variable("quad", 9)
+    whole, lane = ir.divide(quad * 4 + (8 * start + 7), 4)
+    assert whole is quad + (2 * start + 1) and lane is ir.as_index(3)
+
+
 def test_ranges_decide_comparisons():
     [i] = ir.variables([10])
     assert ir.within(i, 10) and not ir.within(i, 9) and not ir.within(i - 1, 10)

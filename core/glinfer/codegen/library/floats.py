@@ -6,7 +6,8 @@ bool isfinite_float(float x) {
 }
 
 bool unordered_float(float a, float b) {
-    return isnan_float(a) || isnan_float(b);
+    // An `||` would be a branch in WGSL, and SwiftShader takes exponential time over a chain of those.
+    return isnan_float(a) ? true : isnan_float(b);
 }
 
 bool lt_float(float a, float b) {

@@ -204,9 +204,7 @@ class WgpuDriver(Driver):
         encoder = self.device.create_command_encoder()
         if upload is not None:
             for transfer, offset in zip(job.uploads, offsets_of(job.uploads), strict=False):
-                encoder.copy_buffer_to_buffer(
-                    upload.handle, offset, transfer.buffer.handle, 0, transfer_bytes(transfer)
-                )
+                encoder.copy_buffer_to_buffer(upload.handle, offset, transfer.buffer.handle, 0, _in_words(transfer))
         starts = {n for n, dispatch in enumerate(job.dispatches) if dispatch.starts_submission}
         if most is not None:
             starts.update(range(most, len(job.dispatches), most))
@@ -220,9 +218,7 @@ class WgpuDriver(Driver):
             encoder.copy_buffer_to_buffer(copy.source, 0, copy.target, 0, copy.nbytes)
         if download is not None:
             for transfer, offset in zip(job.downloads, offsets_of(job.downloads), strict=False):
-                encoder.copy_buffer_to_buffer(
-                    transfer.buffer.handle, 0, download.handle, offset, transfer_bytes(transfer)
-                )
+                encoder.copy_buffer_to_buffer(transfer.buffer.handle, 0, download.handle, offset, _in_words(transfer))
         yield encoder.finish()
 
     def _stage_uploads(self, uploads: Sequence[Transfer]) -> Resource:
@@ -296,3 +292,8 @@ class WgpuDriver(Driver):
             raise InputError("expected a buffer of the device that the session was given as wgpu_device")
         if not foreign.usage & getattr(_USAGE, usage):
             raise InputError(f"the buffer must have the usage {usage}")
+
+
+def _in_words(transfer: Transfer) -> int:
+    """A transfer's bytes, rounded up, since WebGPU copies only whole words. Every buffer has room for that."""
+    return -(-transfer_bytes(transfer) // 4) * 4
