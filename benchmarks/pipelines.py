@@ -90,7 +90,11 @@ CASES = {
 }
 
 
-def measure(engine: str, name: str, folder: Path) -> dict:
+_prepared: list[tuple] = []
+
+
+def prepare(engine: str, name: str, folder: Path) -> dict:
+    """Open a case and check it, for `warm_run` to time later in this process."""
     model, feeds = CASES[name](folder)
     data = model.SerializeToString()
     want = engines.onnxruntime_session(data, {}, None).run(None, feeds)
@@ -103,10 +107,12 @@ def measure(engine: str, name: str, folder: Path) -> dict:
     got = session.run(None, feeds)
     if got[0].shape != want[0].shape:
         return {"failed": f"its result has the shape {got[0].shape}, and not {want[0].shape}"}
-    median_ms(lambda: session.run(None, feeds))
     transfers = sum(x.nbytes for x in (*feeds.values(), *got)) / BUS
-    return {
-        "ms": median_ms(lambda: session.run(None, feeds)),
-        "error": relative_error(got[0], want[0]),
-        "transfers": transfers,
-    }
+    _prepared.append((session, feeds, {"error": relative_error(got[0], want[0]), "transfers": transfers}))
+    return {}
+
+
+def warm_run(engine: str, name: str, folder: Path, warming: float) -> dict:
+    session, feeds, figures = _prepared[-1]
+    median_ms(lambda: session.run(None, feeds), warming)
+    return figures | {"ms": median_ms(lambda: session.run(None, feeds))}

@@ -102,10 +102,10 @@ def _pipelines(results: dict) -> str:
     def row(name: str) -> list[str]:
         found = [each[name] for each in results.values()]
         transfers = next((one["transfers"] for one in found if "transfers" in one), None)
-        return [name, *(_text(one.get("ms")) for one in found), _text(transfers)]
+        return [name, *(_text(one.get("ms")) for one in found), _text(transfers), _text(found[0].get("error"), ".0e")]
 
     names = dict.fromkeys(name for each in results.values() for name in each)
-    return table(["", *map(_title, results), "its transfers at 10 GB/s"], map(row, names))
+    return table(["", *map(_title, results), "its transfers at 10 GB/s", "error"], map(row, names))
 
 
 def _starts(results: dict) -> str:

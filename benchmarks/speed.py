@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import tempfile
+import time
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -48,18 +49,16 @@ def isolated(function, *arguments) -> dict:
         return outcome(process.submit(function, *arguments))
 
 
-def time_cases(engine: str, cases: list[networks.Case], folder: Path, jobs: int, timer=measurements.warm_run) -> dict:
+def time_cases(module, engine: str, cases: list, folder: Path, jobs: int) -> dict:
     """Each case has a process. `jobs` of them load side by side, and are then timed one by one while the rest sleep."""
     results = {}
     for start in range(0, len(cases), jobs):
         with contextlib.ExitStack() as stack:
             processes = {case: stack.enter_context(ProcessPoolExecutor(1, _SPAWN)) for case in cases[start:][:jobs]}
-            loading = [
-                process.submit(measurements.prepare, engine, case, folder) for case, process in processes.items()
-            ]
+            loading = [process.submit(module.prepare, engine, case, folder) for case, process in processes.items()]
             warming = 1.2  # seconds, in which an idle card's clocks rise
             for (case, process), failure in zip(processes.items(), list(map(outcome, loading)), strict=True):
-                results[str(case)] = failure or outcome(process.submit(timer, engine, case, folder, warming))
+                results[str(case)] = failure or outcome(process.submit(module.warm_run, engine, case, folder, warming))
                 warming = 0.15
             for process in processes.values():
                 process.shutdown(wait=False)
@@ -67,10 +66,9 @@ def time_cases(engine: str, cases: list[networks.Case], folder: Path, jobs: int,
 
 
 def two_starts(engine: str, model: networks.Case | str, folder: Path) -> list[dict]:
-    """The very first start, with empty caches, and the better of the next two."""
+    """The very first start, with empty caches, and the next."""
     with empty_caches():
-        first, *later = (isolated(measurements.first_result, engine, model, folder) for _ in range(3))
-    return [first, min(later, key=lambda start: start.get("seconds", 0))]
+        return [isolated(measurements.first_result, engine, model, folder) for _ in range(2)]
 
 
 @contextlib.contextmanager
@@ -105,16 +103,14 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
             case for part, (own, engines) in _CASES.items() if engine in among(part, *engines) for case in own
         )
         if wanted:
-            save("cases", engine, time_cases(engine, list(wanted), folder, jobs))
+            save("cases", engine, time_cases(measurements, engine, list(wanted), folder, jobs))
     for engine in among("product", "vulkan", "gl", "wgpu", "torch-graph"):
         save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
     for engine in among("pipelines", "vulkan", "gl", "webgpu", "cpu"):
-        save("pipelines", engine, {name: isolated(pipelines.measure, engine, name, folder) for name in pipelines.CASES})
+        save("pipelines", engine, time_cases(pipelines, engine, list(pipelines.CASES), folder, jobs))
     for engine in among("decode", "vulkan", "gl", "wgpu", "webgpu", "llama.cpp"):
         with empty_caches():
-            save(
-                "decode", engine, {name: isolated(generation.measure, engine, name, folder) for name in decoders.SIZES}
-            )
+            save("decode", engine, {x: isolated(generation.measure, engine, x, folder) for x in decoders.SIZES})
     for engine in among("start", "vulkan", "webgpu"):
         save("start", engine, {str(x): two_starts(engine, x, folder) for x in (*networks.START_CASES, *decoders.SIZES)})
 
@@ -131,12 +127,12 @@ def main() -> None:
     )
     parser.add_argument("--output", type=Path, default=report.DOCS, help="where speed.json and the report go")
     options = parser.parse_args()
-    results: dict[str, dict] = {}
+    results, start = dict[str, dict](), time.monotonic()
 
     def save(part: str, engine: str, figures: object) -> None:
         results.setdefault(part, {})[engine] = figures
         (options.output / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
-        print(f"measured {part} on {engine}", flush=True)
+        print(f"measured {part} on {engine}, at {time.monotonic() - start:.0f} s", flush=True)
 
     save("machine", "versions", measurements.versions())
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,9 +9,8 @@ import pytest
 import glinfer
 from support.models import make_model
 
-BACKENDS = (
-    os.environ.get("GLINFER_TEST_BACKENDS", "numpy vulkan gl wgpu gles webgl1 webgl2 gl33").replace(",", " ").split()
-)
+_ALL = "numpy vulkan gl wgpu gles webgl1 webgl2 gl33"
+BACKENDS = os.environ.get("GLINFER_TEST_BACKENDS", "all").replace("all", _ALL).replace(",", " ").split()
 AT_LEAST_LIMITS = os.environ.get("GLINFER_TEST_LIMITS") == "least"
 SOAK = bool(os.environ.get("GLINFER_TEST_SOAK"))
 DRIVERS = "libegl1 libgl1 libgles2 libgl1-mesa-dri libvulkan1 mesa-vulkan-drivers"
