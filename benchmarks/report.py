@@ -58,6 +58,9 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _times(figures: _Figures, cases: Sequence[Case], ours: Sequence[str], peers: Sequence[str] = _PEERS) -> str:
+    if not any(figures.ms(engine, case) for engine in ours for case in cases):
+        return ""
+
     def row(case: Case) -> list[str]:
         times = [_text(figures.ms(engine, case)) for engine in (*ours, *peers)]
         ratios = [_text(figures.speedup("vulkan", peer, case)) for peer in peers]

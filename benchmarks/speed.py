@@ -29,7 +29,7 @@ _PEERS = "webgpu", "webgpu-capture", "torch-graph"
 _CASES = {
     "main": (networks.MAIN_CASES, ("vulkan", "gl", "wgpu", *_PEERS)),
     "other": (networks.OTHER_CASES, ("vulkan", "gl", *_PEERS)),
-    "float16": (networks.HALF_CASES, ("vulkan", "gl", *_PEERS)),
+    "float16": (networks.HALF_CASES, ("vulkan", "gl", "webgpu", "torch-graph")),
     "int8": (networks.INT8_CASES, ("vulkan", "gl")),
 }
 _PARTS = (*_CASES, "product", "pipelines", "decode", "start")
@@ -108,7 +108,7 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
         save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
     for engine in among("pipelines", "vulkan", "gl", "webgpu", "cpu"):
         save("pipelines", engine, time_cases(pipelines, engine, list(pipelines.CASES), folder, jobs))
-    for engine in among("decode", "vulkan", "gl", "wgpu", "webgpu", "llama.cpp"):
+    for engine in among("decode", "vulkan", "llama.cpp", "webgpu", "gl", "wgpu"):
         with empty_caches():
             save("decode", engine, {x: isolated(generation.measure, engine, x, folder) for x in decoders.SIZES})
     for engine in among("start", "vulkan", "webgpu"):
