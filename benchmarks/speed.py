@@ -104,8 +104,6 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
         )
         if wanted:
             save("cases", engine, time_cases(measurements, engine, list(wanted), folder, jobs))
-    for engine in among("product", "vulkan", "gl", "wgpu", "torch-graph"):
-        save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
     for engine in among("pipelines", "vulkan", "gl", "webgpu", "cpu"):
         save("pipelines", engine, time_cases(pipelines, engine, list(pipelines.CASES), folder, jobs))
     for engine in among("decode", "vulkan", "llama.cpp", "webgpu", "gl", "wgpu"):
@@ -113,6 +111,8 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
             save("decode", engine, {x: isolated(generation.measure, engine, x, folder) for x in decoders.SIZES})
     for engine in among("start", "vulkan", "webgpu"):
         save("start", engine, {str(x): two_starts(engine, x, folder) for x in (*networks.START_CASES, *decoders.SIZES)})
+    for engine in among("product", "vulkan", "gl", "wgpu", "torch-graph"):
+        save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
 
 
 def main() -> None:

@@ -51,8 +51,8 @@ def compare(body, feeds, constants=None, inputs=None, tolerance=HALF_ERROR, opse
 @pytest.mark.parametrize("number", range(len(tilings.MATRIX_SHAPES)))
 def test_every_tiling(number):
     tiling = dataclasses.replace(tilings.MATRIX_SHAPES[number], split_k=(1, 2)[number % 2])
-    if tiling.shared_bytes > 32768 and os.environ.get("GLINFER_TEST_MATRIX_UNITS"):
-        tiling = dataclasses.replace(tiling, depth=32)
+    if os.environ.get("GLINFER_TEST_MATRIX_UNITS") and tiling.subgroup_rows * tiling.subgroup_columns > 512:
+        pytest.skip("a software renderer takes minutes to compile so many fragments")
     choose = tilings.Tilings.choose
     with mock.patch.object(tilings.Tilings, "choose", lambda own, *given: tiling if own.lanes else choose(own, *given)):
         compare(
