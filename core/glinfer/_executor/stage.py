@@ -53,7 +53,7 @@ class Stage:
         """The plan's inputs among a run's values, or None if those have another structure."""
         tensors: list[Any] = []
         for name, outline in self.inputs.items():
-            if outline == "tensor" and _is_a_tensor_type(type(values[name])):
+            if outline == "tensor" and _is_a_tensor_type(values[name].__class__):
                 tensors.append(values[name])
             elif outline_of(values[name], tensors) != outline:
                 return None

@@ -96,7 +96,11 @@ def test_quantized_weights(bits):
 def test_bytes_are_exact(kinds):
     a, b = kinds
     weights = {"b": levels(150, 35, dtype=b), "za": levels(dtype=a), "zb": levels(35, dtype=b)}
-    compare("y = MatMulInteger(a, b, za, zb)", {"a": levels(45, 150, dtype=a)}, weights)
+    feeds = {"a": levels(45, 150, dtype=a)}
+    got, plan = run("vulkan", make_model("y = MatMulInteger(a, b, za, zb)", feeds, weights), [feeds], matrix_units=True)
+    assert uses_units(plan)
+    # Not onnxruntime, whose sums saturate on a CPU without VNNI.
+    assert_close(got, [(np.int32(feeds["a"]) - weights["za"]) @ (np.int32(weights["b"]) - weights["zb"])])
 
 
 def test_a_convolution_of_bytes():

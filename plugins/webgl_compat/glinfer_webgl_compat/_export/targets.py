@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from glinfer import dtypes
 from glinfer.backend import DeviceInfo
 from glinfer.dtypes import Array
@@ -92,8 +94,8 @@ class _Textures:
             return {"span": self._store.weights(texture.key, functools.partial(packed_weights, texture))}
 
         def paired() -> Array:
-            nibbles: Array = (packed_weights(texture).reshape(-1) - (low + weights.bias)) & 15
-            return nibbles[::2] | nibbles[1::2] << 4
+            nibbles = (packed_weights(texture).reshape(-1) - (low + weights.bias)) & 15
+            return np.asarray(nibbles[::2] | nibbles[1::2] << 4)
 
         return {"span": self._store.weights(texture.key, paired), "least": low + weights.bias}
 
