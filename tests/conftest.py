@@ -1,6 +1,6 @@
 """The `backend` fixture: each test that takes it runs on every backend in GLINFER_TEST_BACKENDS, which may be "all".
 
-Without that variable, backends that have the same kernels share most tests out among them, since a software renderer
+Without that variable, most run on `numpy` and `vulkan`, and are shared out among the others, since a software renderer
 is slow to compile.
 With GLINFER_TEST_LIMITS=least, every device has only what WebGPU, OpenGL ES 3.1 or WebGL 1 promises.
 With GLINFER_TEST_SOAK=1, the tests of memory, growth and mutated models take their full sizes.
@@ -40,21 +40,25 @@ ENFORCED_BY_WGPU = {
 LEAST_LIMITS = {"vulkan": WEBGPU, "gl": WEBGPU, "wgpu": WEBGPU, "gles": GLES31} | dict.fromkeys(
     ("webgl", *FRAGMENT_BACKENDS), WEBGL1
 )
-SHARING = ("gl", "wgpu", "gles"), FRAGMENT_BACKENDS
-#: What tells the drivers and the dialects apart runs on them all.
-NOT_SHARED = ("/runtime/", "/session/", "/released/", "/node_cases/", "_exact_math", "_smoke", "_hard_cases")
+#: What tells the drivers and the dialects apart runs on them all. The node cases take a sample of their own.
+NOT_SHARED = ("/runtime/", "/node_cases/", "_concurrency", "_exact_math", "_smoke", "_hard_cases")
+SHARING = ("gl", "wgpu", "gles", *FRAGMENT_BACKENDS)
 
 
 def pytest_collection_modifyitems(config, items):
-    twins, dropped = defaultdict(dict), set()
+    twins, on_vulkan, dropped = defaultdict(list), set(), set()
     for item in () if "GLINFER_TEST_BACKENDS" in os.environ else items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         name = next((parameters[key] for key in parameters if key.endswith("backend")), None)
-        for group in SHARING:
-            if name in group and not any(part in item.nodeid for part in NOT_SHARED):
-                twins[group, re.sub(rf"\b{name}\b", "", item.nodeid)][item] = None
-    for (_, key), alike in twins.items():
-        dropped |= alike.keys() - {list(alike)[zlib.crc32(key.encode()) % len(alike)]}
+        key = re.sub(rf"\b{name}\b", "", item.nodeid)
+        if name == "vulkan":
+            on_vulkan.add(key)
+        elif name in SHARING and not any(part in key for part in NOT_SHARED):
+            twins[key].append(item)
+    for key, alike in twins.items():
+        # Each backend gets a sixth of the tests that `vulkan` runs too. Any other test gets one of its backends.
+        chosen = zlib.crc32(key.encode()) % len(SHARING if key in on_vulkan else alike)
+        dropped.update(item for n, item in enumerate(alike) if n != chosen)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -14,7 +14,7 @@ from support.environment import BACKENDS, require
 RESULTS = read_results()
 #: These run every case. The others run one in SAMPLE, unless GLINFER_TEST_NODE_CASES is "all".
 IN_FULL = ("numpy", "gl")
-SAMPLE = 12
+SAMPLE = 36
 #: The least share of all cases that must pass without the host.
 WITHOUT_THE_HOST = {"gl": 0.8, "wgpu": 0.8, "gl33": 0.75, "webgl2": 0.75, "webgl1": 0.6}
 

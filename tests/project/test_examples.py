@@ -11,7 +11,7 @@ from PIL import Image
 
 import glinfer
 from glinfer import diagnostics
-from support.environment import ROOT, require, require_download
+from support.environment import ROOT, SOAK, require, require_download
 from support.models import assert_close, make_model, noise
 from support.visits import require_browser
 
@@ -91,6 +91,8 @@ def test_objects_are_boxed_in_a_picture_and_in_a_video(detector, tmp_path):
 @pytest.mark.parametrize("page", ["filter", pytest.param("search", marks=pytest.mark.models)])
 def test_a_web_page_works(page, tmp_path):
     require("webgl2")
+    if page == "search" and not SOAK:
+        pytest.skip("the search page takes a minute in software, so it needs GLINFER_TEST_SOAK=1")
     run_module = require_browser("chromium")
     run_example("web/build.py", page, "-o", tmp_path)
     if page == "search":

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from support.environment import missing, require_download
+from support.environment import SOAK, missing, require_download
 
 pytestmark = pytest.mark.models
 
@@ -53,6 +53,7 @@ def client_backend(backends):
 
 
 def test_rapidocr_reads_a_page(tmp_path, client_backend):
+    client_backend = client_backend if SOAK else "numpy"  # it has three models to compile
     need("rapidocr", "PIL")
     from PIL import Image, ImageDraw
 
