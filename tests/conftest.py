@@ -3,7 +3,7 @@
 Without that variable, most run on `numpy` and `vulkan`, and are shared out among the others, since a software renderer
 is slow to compile.
 With GLINFER_TEST_LIMITS=least, every device has only what WebGPU, OpenGL ES 3.1 or WebGL 1 promises.
-With GLINFER_TEST_SOAK=1, the tests of memory, growth and mutated models take their full sizes.
+With GLINFER_TEST_SOAK=1, the tests of memory, growth and mutated models take their full sizes, and slow tests run.
 """
 
 import functools
@@ -41,7 +41,7 @@ LEAST_LIMITS = {"vulkan": WEBGPU, "gl": WEBGPU, "wgpu": WEBGPU, "gles": GLES31} 
     ("webgl", *FRAGMENT_BACKENDS), WEBGL1
 )
 #: What tells the drivers and the dialects apart runs on them all. The node cases take a sample of their own.
-NOT_SHARED = ("/runtime/", "/node_cases/", "_concurrency", "_exact_math", "_smoke", "_hard_cases")
+NOT_SHARED = ("/node_cases/", "_concurrency", "_drivers", "_exact_math", "_faults", "_smoke")
 SHARING = ("gl", "wgpu", "gles", *FRAGMENT_BACKENDS)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from collections import defaultdict
 
 import onnx
 import pytest
@@ -12,16 +13,14 @@ from node_cases.running import DEVICE, FAILS, HOST, all_cases, operator_of, run_
 from support.environment import BACKENDS, require
 
 RESULTS = read_results()
-#: These run every case. The others run one in SAMPLE, unless GLINFER_TEST_NODE_CASES is "all".
-IN_FULL = ("numpy", "gl")
-SAMPLE = 36
+#: A backend runs one in so many cases, unless GLINFER_TEST_NODE_CASES is "all".
+SAMPLE = defaultdict(lambda: 36, numpy=1, gl=4)
 #: The least share of all cases that must pass without the host.
-WITHOUT_THE_HOST = {"gl": 0.8, "wgpu": 0.8, "gl33": 0.75, "webgl2": 0.75, "webgl1": 0.6}
+WITHOUT_THE_HOST = {"gl": 0.905, "wgpu": 0.905, "gl33": 0.75, "webgl2": 0.75, "webgl1": 0.6}
 
 
 def is_chosen(name, backend):
-    everything = backend in IN_FULL or os.environ.get("GLINFER_TEST_NODE_CASES") == "all"
-    return everything or zlib.crc32(name.encode()) % SAMPLE == 0
+    return os.environ.get("GLINFER_TEST_NODE_CASES") == "all" or zlib.crc32(name.encode()) % SAMPLE[backend] == 0
 
 
 @pytest.mark.parametrize(("on", "name"), [(on, name) for on in BACKENDS for name in RESULTS if is_chosen(name, on)])

@@ -28,6 +28,11 @@ def targets_among(*targets):
     return [target for target in targets if _BACKEND_OF[target] in BACKENDS]
 
 
+def quick_to_compile(target):
+    """Options for a software renderer's shallow tiles. SwiftShader takes seconds over each of a GPU's."""
+    return ["--limit=cores=2"] if target == "webgpu" else []
+
+
 def require_browser(name):
     programs, run_module = BROWSERS[name]
     if absent := [program for program, path in programs.items() if path is None]:

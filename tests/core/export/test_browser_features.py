@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from support.browser_models import SAMPLES
+from support.environment import SOAK
 from support.models import assert_close, make_model, noise, onnxruntime_run
-from support.visits import Visit, decoded, require_browser, targets_among
+from support.visits import Visit, decoded, quick_to_compile, require_browser, targets_among
 
 f32, i64 = np.float32, np.int64
 X, W = noise(6, 8), noise(8, 8)
@@ -94,13 +95,17 @@ def prepare(visit):
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    return functools.cache(lambda target: prepare(Visit(tmp_path_factory.mktemp("site"), target, shaped=True)))
+    @functools.cache
+    def of(target):
+        return prepare(Visit(tmp_path_factory.mktemp("site"), target, *quick_to_compile(target), shaped=True))
+
+    return of
 
 
 @pytest.fixture(
     scope="module",
     params=[f"chromium {x}" for x in targets_among("webgpu", "webgl2")]
-    + [f"firefox {x}" for x in targets_among("webgl2")],
+    + [f"firefox {x}" for x in targets_among("webgl2") if SOAK],
 )
 def visit(request, exports):
     browser, target = request.param.split()

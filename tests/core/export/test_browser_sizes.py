@@ -5,7 +5,7 @@ import pytest
 
 from support.decoders import make_decoder
 from support.models import assert_close, make_model, noise, onnxruntime_run
-from support.visits import Visit, decoded, require_browser, targets_among
+from support.visits import Visit, decoded, quick_to_compile, require_browser, targets_among
 
 f32, i64 = np.float32, np.int64
 RANDOM = np.random.default_rng(0)
@@ -69,13 +69,14 @@ TURNS = [[5, 9, 2], [7], [1], [4, 4, 8, 3, 6], [2]]
 @pytest.fixture(scope="module", params=targets_among("webgpu", "webgl2"))
 def visit(request, tmp_path_factory):
     run_module, visit = require_browser("chromium"), Visit(tmp_path_factory.mktemp("site"), request.param, shaped=True)
+    quick = quick_to_compile(request.param)
     for name, (model, options, runs) in (FREE | (FROM_DATA if request.param == "webgpu" else {})).items():
-        visit.export(name, model, *runs, options=options)
+        visit.export(name, model, *runs, options=options + quick * (name != "encoder"))
     visit.job("wrong", "run", "encoder", *WRONG)
     visit.job("flat", "run", "encoder", sentences(2, 5), shaped=False)
     visit.job("page", "page", "encoder")
     sizes = ["--size=batch=1:1", "--size=new=1:8", "--size=past=0:16", "--size=total=1:24"]
-    visit.export("chat", make_decoder(), options=sizes)
+    visit.export("chat", make_decoder(), options=sizes + quick)
     visit.job("chat", "chat", "chat", *({"input_ids": i64([ids])} for ids in TURNS))
     return visit.opened_in(run_module)
 

@@ -48,12 +48,11 @@ def run(script, backend, *arguments):
 
 @pytest.fixture
 def client_backend(backends):
-    """One backend only, since a software renderer takes a minute to compile these models."""
-    return os.environ.get("GLINFER_BACKEND") or ("gl" if "gl" in backends else "numpy")
+    """A GPU backend only on request, since a software renderer takes minutes to compile these models."""
+    return os.environ.get("GLINFER_BACKEND") or ("gl" if SOAK and "gl" in backends else "numpy")
 
 
 def test_rapidocr_reads_a_page(tmp_path, client_backend):
-    client_backend = client_backend if SOAK else "numpy"  # it has three models to compile
     need("rapidocr", "PIL")
     from PIL import Image, ImageDraw
 
