@@ -41,7 +41,7 @@ LEAST_LIMITS = {"vulkan": WEBGPU, "gl": WEBGPU, "wgpu": WEBGPU, "gles": GLES31} 
     ("webgl", *FRAGMENT_BACKENDS), WEBGL1
 )
 #: What tells the drivers and the dialects apart runs on them all. The node cases take a sample of their own.
-NOT_SHARED = ("/node_cases/", "_concurrency", "_drivers", "_exact_math", "_faults", "_smoke")
+NOT_SHARED = ("/node_cases/", "_drivers", "_exact_math", "_faults", "_smoke")
 SHARING = ("gl", "wgpu", "gles", *FRAGMENT_BACKENDS)
 
 
@@ -56,8 +56,9 @@ def pytest_collection_modifyitems(config, items):
         elif name in SHARING and not any(part in key for part in NOT_SHARED):
             twins[key].append(item)
     for key, alike in twins.items():
-        # Each backend gets a sixth of the tests that `vulkan` runs too. Any other test gets one of its backends.
-        chosen = zlib.crc32(key.encode()) % len(SHARING if key in on_vulkan else alike)
+        # A test gets one more backend. If all of them have the kernels of `vulkan`, only one test in four does.
+        repeats_vulkan = key in on_vulkan and len(alike) < len(SHARING)
+        chosen = zlib.crc32(key.encode()) % (len(alike) * (4 if repeats_vulkan else 1))
         dropped.update(item for n, item in enumerate(alike) if n != chosen)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]

@@ -28,7 +28,7 @@ of it fell back, so that it would also run with `host_fallback=False`.
 
 {totals}
 
-The suite runs every case on `numpy`, a quarter on `gl`, and a smaller sample on the others. A case whose outcome
+The suite runs every case on `numpy`, a sixth on `gl`, and a smaller sample on the others. A case whose outcome
 differs from the recorded one fails the suite, even if it got better.
 
 ```sh

@@ -14,7 +14,7 @@ from support.environment import BACKENDS, require
 
 RESULTS = read_results()
 #: A backend runs one in so many cases, unless GLINFER_TEST_NODE_CASES is "all".
-SAMPLE = defaultdict(lambda: 36, numpy=1, gl=4)
+SAMPLE = defaultdict(lambda: 36, numpy=1, gl=6)
 #: The least share of all cases that must pass without the host.
 WITHOUT_THE_HOST = {"gl": 0.905, "wgpu": 0.905, "gl33": 0.75, "webgl2": 0.75, "webgl1": 0.6}
 

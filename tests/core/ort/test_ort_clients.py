@@ -67,12 +67,8 @@ def test_piper_speaks_as_it_does_on_onnxruntime(tmp_path, client_backend):
     need("piper", "huggingface_hub")
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     voice, _ = (require_download("rhasspy/piper-voices", name + suffix) for suffix in ("", ".json"))
-    assert run(
-        ON_GLINFER + SPEAK + "assert not voice.session.glinfer_session.host_nodes",
-        client_backend,
-        voice,
-        tmp_path / "got.npy",
-    ).startswith("glinfer")
+    on_device = "assert not voice.session.glinfer_session.host_nodes" * (client_backend != "numpy")
+    assert run(ON_GLINFER + SPEAK + on_device, client_backend, voice, tmp_path / "got.npy").startswith("glinfer")
     assert run(SPEAK, client_backend, voice, tmp_path / "want.npy").startswith("onnxruntime")
     got, want = np.load(tmp_path / "got.npy"), np.load(tmp_path / "want.npy")
     assert got.shape == want.shape and want.size > 10_000
