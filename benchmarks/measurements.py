@@ -53,7 +53,7 @@ def warm_run(engine: str, case: Case, folder: Path, warming: float) -> dict:
     run = _prepared[-1]
     median_ms(run, warming)
     result = {"ms": median_ms(run), "error": relative_error(run(), np.load(case.reference(folder)))}
-    if not result["error"] <= TOLERANCE and "float16" not in engine and not case.form:
+    if not result["error"] <= TOLERANCE and not case.form:
         return {"failed": f"its relative error is {result['error']:.1e}"}
     return result | (_resources(run) if hasattr(run, "session") else {})
 

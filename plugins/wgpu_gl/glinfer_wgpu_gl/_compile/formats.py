@@ -1,12 +1,9 @@
 """Chooses the format in which each of a schedule's tensors lies in memory."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from glinfer import dtypes
-from glinfer.backend import Schedule, half_precision_tensors
+from glinfer.backend import Schedule, fits_in_halves, half_precision_tensors
 from glinfer.ir import Constant, Tensor
 from glinfer_wgpu_gl._compile.kernels import maps
 from glinfer_wgpu_gl._compile.kernels.gemm_writer import BYTES
@@ -14,9 +11,6 @@ from glinfer_wgpu_gl._compile.launches import Pass, is_typical
 from glinfer_wgpu_gl._compile.linking import writes_only_quads
 from glinfer_wgpu_gl._format import HALF, Format
 from glinfer_wgpu_gl._target import Target
-
-#: Smaller constants are biases and scales, whose precision is worth more than their bytes.
-_HALVED_ELEMENTS = 4096
 
 
 def allowed_halves(schedule: Schedule, target: Target) -> set[Tensor]:
@@ -38,7 +32,7 @@ def choose_formats(
     for tensor in dict.fromkeys(read):
         if isinstance(tensor.source, Constant):
             formats[tensor] = Format.narrow(tensor.source.dtype)
-            if tensor in narrow and formats[tensor].dtype == dtypes.FLOAT32 and _fits_in_halves(tensor.source):
+            if tensor in narrow and formats[tensor].dtype == dtypes.FLOAT32 and fits_in_halves(tensor.source):
                 formats[tensor] = HALF
     for step, own in zip(schedule.steps, passes, strict=True):
         formats |= {one.output: Format.wide(one.output.dtype) for one in own if one.output is not step.output}
@@ -70,7 +64,3 @@ def with_narrowing_copies(passes: Sequence[Pass], output: Tensor, formats: dict[
         else:
             result.append(one)
     return result
-
-
-def _fits_in_halves(constant: Constant) -> bool:
-    return math.prod(constant.shape) >= _HALVED_ELEMENTS and bool(np.abs(constant.read()).max() < 65504)

@@ -1,6 +1,5 @@
 """Compiles a model for WebGPU, and describes its Programs for executor.mjs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -71,7 +70,7 @@ def _program(program: Program, store: Store) -> dict[str, Any]:
     def home(tensor: int | Weight) -> int | tuple[int, int]:
         if isinstance(tensor, int):
             return tensor
-        return store.weights(f"{tensor.data.key} {tensor.format}", functools.partial(_packed, tensor))
+        return store.weights(f"{tensor.data.key} {tensor.format}", tensor.packed)
 
     def transfer(x: Transfer) -> dict[str, Any]:
         return {"tensor": x.tensor, "type": type_name(x.dtype), "dims": store.formulas(x.shape)}
@@ -94,7 +93,3 @@ def _program(program: Program, store: Store) -> dict[str, Any]:
         "inputs": [x.tensor for x in program.inputs],
         "outputs": list(map(transfer, program.outputs)),
     }
-
-
-def _packed(weight: Weight) -> Any:
-    return weight.format.pack(weight.data.read())
