@@ -55,26 +55,12 @@ def warm_run(engine: str, case: Case, folder: Path, warming: float) -> dict:
     result = {"ms": median_ms(run), "error": relative_error(run(), np.load(case.reference(folder)))}
     if not result["error"] <= TOLERANCE and not case.form:
         return {"failed": f"its relative error is {result['error']:.1e}"}
-    return result | (_resources(run) if hasattr(run, "session") else {})
+    return result | (_resources(run.session) if hasattr(run, "session") else {})
 
 
-def _resources(run) -> dict:
-    """The peak of device memory, and the least that the schedule could need."""
-    context, plans = run.session._context, []
-    context.watcher = lambda plan, symbols, _: plans.append((plan.schedule, symbols))
-    run()
-    ((schedule, symbols),) = plans
-    lifetimes, alive = schedule.lifetimes(), np.zeros(len(schedule.steps) + 2)
-    sizes = schedule.guards.evaluator(x.size * x.dtype.itemsize for x in lifetimes)(*symbols)
-    for size, (first, last) in zip(sizes, lifetimes.values(), strict=True):
-        alive[first + 1 : last + 2] += size
-    weights = {x.source.key: x.size * x.source.dtype.itemsize for x in schedule.constants}
-    return {
-        "device": f"{run.session.device.name}, {run.session.device.driver}",
-        "peak_bytes": context.device.memory()[1],
-        "needed_bytes": sum(weights.values()) + alive.max(),
-        "dispatches": len(schedule.steps),
-    }
+def _resources(session) -> dict:
+    device = session.device
+    return {"device": f"{device.name}, {device.driver}", "peak_bytes": session._context.device.memory()[1]}
 
 
 def first_result(engine: str, model: Case | str, folder: Path) -> dict:

@@ -111,6 +111,16 @@ def _pipelines(results: dict) -> str:
     return table(["", *map(_title, results), "its transfers at 10 GB/s", "error"], map(row, names))
 
 
+def _ranges(results: dict) -> str:
+    rows = [
+        [case, *map(_text, (*times, times[0] / times[1]))]
+        for sizes in results.values()
+        for case, times in sizes.items()
+        if case != "failed"
+    ]
+    return table(["case", "one plan for all sizes", "a plan for this size", "ratio"], rows) if rows else ""
+
+
 def _starts(results: dict) -> str:
     models = dict.fromkeys(model for each in results.values() for model in each)
     rows = [
@@ -130,7 +140,7 @@ def _page(figures: _Figures) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["machine"]["versions"].items())
     failures = [
         f"- {_title(engine)} on {case}: {figure['failed']}"
-        for part in ("cases", "pipelines", "decode")
+        for part in ("cases", "pipelines", "ranges", "decode")
         for engine, cases in results.get(part, {}).items()
         for case, figure in cases.items()
         if "failed" in figure and engine != "webgpu-capture"
@@ -141,6 +151,7 @@ def _page(figures: _Figures) -> str:
         "Float16, in ms": _times(figures, HALF_CASES, ("vulkan", "gl")),
         "Int8, in ms": _times(figures, INT8_CASES, ("vulkan", "gl"), ()),
         "The ends of pipelines, in ms": _pipelines(results.get("pipelines", {})),
+        "Sizes that change, in ms on `vulkan`": _ranges(results.get("ranges", {}).get("vulkan", {})),
         "4-bit decoders, in tokens a second": _decoders(results.get("decode", {})),
         "From opening the file to the first result, in seconds": _starts(results.get("start", {})),
         f"A {PRODUCT_SIDE}-square product, in TFLOP/s": _products(results.get("product", {})),

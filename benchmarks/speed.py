@@ -20,6 +20,7 @@ import generation
 import measurements
 import networks
 import pipelines
+import ranges
 import report
 from engines import ENGINES
 
@@ -32,7 +33,7 @@ _CASES = {
     "float16": (networks.HALF_CASES, ("vulkan", "gl", "webgpu", "torch-graph")),
     "int8": (networks.INT8_CASES, ("vulkan", "gl")),
 }
-_PARTS = (*_CASES, "product", "pipelines", "decode", "start")
+_PARTS = (*_CASES, "product", "pipelines", "ranges", "decode", "start")
 _ENGINES = [*ENGINES, "cpu", "llama.cpp"]
 
 
@@ -97,7 +98,10 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
     cases = [case for part in parts for case in _CASES.get(part, ((), ()))[0]]
     suffixes = [".onnx"] * bool({"start", "decode"} & set(parts)) + [".gguf"] * len(among("decode", "llama.cpp"))
     files = [folder / f"{name}{suffix}" for name in decoders.SIZES for suffix in suffixes]
-    make_models(cases + networks.START_CASES * bool({"start", "pipelines"} & set(parts)), files, folder)
+    make_models(cases + networks.START_CASES * bool({"start", "pipelines", "ranges"} & set(parts)), files, folder)
+    # First, so that the trial of the matrix units has the GPU to itself.
+    for engine in among("product", "vulkan", "gl", "wgpu", "torch-graph"):
+        save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
     for engine in chosen:
         wanted = dict.fromkeys(
             case for part, (own, engines) in _CASES.items() if engine in among(part, *engines) for case in own
@@ -106,13 +110,13 @@ def measure(parts: list[str], chosen: list[str], folder: Path, jobs: int, save) 
             save("cases", engine, time_cases(measurements, engine, list(wanted), folder, jobs))
     for engine in among("pipelines", "vulkan", "gl", "webgpu", "cpu"):
         save("pipelines", engine, time_cases(pipelines, engine, list(pipelines.CASES), folder, jobs))
+    for engine in among("ranges", "vulkan"):
+        save("ranges", engine, time_cases(ranges, engine, list(ranges.CASES), folder, jobs))
     for engine in among("decode", "vulkan", "llama.cpp", "webgpu", "gl", "wgpu"):
         with empty_caches():
             save("decode", engine, {x: isolated(generation.measure, engine, x, folder) for x in decoders.SIZES})
     for engine in among("start", "vulkan", "webgpu"):
         save("start", engine, {str(x): two_starts(engine, x, folder) for x in (*networks.START_CASES, *decoders.SIZES)})
-    for engine in among("product", "vulkan", "gl", "wgpu", "torch-graph"):
-        save("product", engine, {x: isolated(measurements.square_product, engine, x) for x in ("float32", "float16")})
 
 
 def main() -> None:
