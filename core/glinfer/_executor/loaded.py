@@ -58,7 +58,8 @@ class LoadedStage:
                 self._keep[to_host] = self._kept_on_device(to_host)
             outputs = executable.run(symbols, [tensors[n] for n in self.stage.plan.arguments], self._keep[to_host])
         made = self.results(tensors, symbols, outputs)
-        values.update({name: assembled(result, made) for name, result in self.stage.results.items()})
+        for name, result in self.stage.results.items():
+            values[name] = made[result] if type(result) is int else assembled(result, made)
 
     def check_inputs(self, tensors: Sequence[Any], symbols: tuple[int, ...]) -> None:
         """Check the indices that the device does not compute."""

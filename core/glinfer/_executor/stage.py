@@ -1,6 +1,5 @@
 """A stage: some consecutive nodes of a graph, their plan, and the names of the values that it takes and gives."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, MutableSequence
 from typing import Any, Literal, TypeAlias
@@ -20,6 +19,7 @@ Outline: TypeAlias = str | tuple[Any, ...]
 #: The position of one of a plan's results, a tuple of these for a sequence, or None for an empty optional.
 Result: TypeAlias = int | tuple[Any, ...] | None
 _SYMBOLIC_VALUES = 16
+_TENSORS = np.ndarray, DeviceTensor
 
 
 @plain_data
@@ -53,9 +53,9 @@ class Stage:
         """The plan's inputs among a run's values, or None if those have another structure."""
         tensors: list[Any] = []
         for name, outline in self.inputs.items():
-            if outline == "tensor" and _is_a_tensor_type(values[name].__class__):
-                tensors.append(values[name])
-            elif outline_of(values[name], tensors) != outline:
+            if isinstance(value := values[name], _TENSORS) and outline == "tensor":
+                tensors.append(value)
+            elif outline_of(value, tensors) != outline:
                 return None
         return tensors
 
@@ -71,15 +71,9 @@ class Stage:
         return sizes[position] if position < len(sizes) else None
 
 
-@functools.cache
-def _is_a_tensor_type(kind: type) -> bool:
-    """Faster than isinstance on an abstract class, which a decoder would call some hundred times for each token."""
-    return issubclass(kind, np.ndarray | DeviceTensor)
-
-
 def outline_of(value: Any, tensors: MutableSequence[Any]) -> Outline:
     """The structure of one of a run's values. Its tensors are appended to `tensors`."""
-    if isinstance(value, np.ndarray | DeviceTensor):
+    if isinstance(value, _TENSORS):
         tensors.append(value)
         return "tensor"
     if isinstance(value, list):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from glinfer.backend import Device
+from glinfer.backend import Append, Device
 from glinfer.ir import (
     Depends,
     Expr,
@@ -43,6 +43,10 @@ class _Group:
     frontier: set[Tensor]  # what it reads, so far
     nodes: int = 0
     anchor: Tensor | None = None  # the primitive whose epilogue it is
+
+    @property
+    def appends(self) -> bool:
+        return isinstance((self.root if self.anchor is None else self.anchor).source, Append)
 
 
 @dataclass(frozen=True)
@@ -144,6 +148,9 @@ def _is_worth_inlining(tensor: Tensor, cost: int, readers: list[_Access], uses: 
     if tensor.depends != Depends.DATA and (cost <= _CHEAP or tensor.depends == Depends.NOTHING):
         return True
     if cost <= _CHEAP and _is_a_generated_mask(tensor):
+        return True
+    # A cache's old positions are seldom copied, so the new ones are in effect read once.
+    if len({access.group for access in readers}) == 1 and readers[0].group.appends:
         return True
     if len(readers) != 1 or not readers[0].count:
         return False

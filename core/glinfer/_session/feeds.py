@@ -158,12 +158,12 @@ class _TensorInput:
         return array
 
     def check(self, value: dtypes.Array | DeviceTensor) -> None:
-        if self.dtype is not None and value.dtype != self.dtype:
+        if value.dtype is not self.dtype and self.dtype is not None and value.dtype != self.dtype:
             expected, given = ("string" if t == dtypes.STRING else str(t) for t in (self.dtype, value.dtype))
             cure = "" if "string" in (expected, given) else f': convert it with .astype("{expected}")'
             raise InputError(f"the input {self.name!r} must be {expected}, not {given}{cure}")
         shape = tuple(value.shape)
-        if shape != self._accepted and not self._fits(shape):
+        if not self._fits(shape):
             declared = ", ".join("?" if n is None else str(n) for n in self._shape or ())
             raise InputError(
                 f"the input {self.name!r} must have the shape [{declared}], not {list(shape)}: {self._advice(shape)}"

@@ -49,11 +49,11 @@ class Results:
 
     def keep(self, value: Any) -> Any:
         """The value as a DeviceTensor. One that never reached the device stays on the host, behind that interface."""
-        if isinstance(value, list):
-            return [self.keep(item) for item in value]
         if isinstance(value, DeviceTensor) and value not in self._adopted:
             value.device = self._device.info
             return value
+        if isinstance(value, list):
+            return [self.keep(item) for item in value]
         array = self.to_host(value)
         return HostTensor(array) if isinstance(array, np.ndarray) else array
 

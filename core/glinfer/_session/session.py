@@ -257,11 +257,11 @@ class InferenceSession:
         if not (kept or targets):
             return list(map(results.to_host, self._compute(names, overridden, values, frozenset(names))))
         wanted = (*names, *(name for name in targets if name not in names))
-        computed = self._compute(wanted, overridden, values, frozenset(names).difference(kept, targets))
-        made = dict(zip(wanted, computed, strict=True))
+        to_host = frozenset(names).difference(kept, targets)
+        made = zip(wanted, self._compute(wanted, overridden, values, to_host), strict=True)
         # Everything is taken before anything is written, since a target may also be a feed.
-        taken = [results.keep(made[n]) if n in kept or n in targets else results.to_host(made[n]) for n in wanted]
-        for position, name in enumerate(wanted):
+        taken = [results.to_host(value) if name in to_host else results.keep(value) for name, value in made]
+        for position, name in enumerate(wanted if targets else ()):
             if name in targets:
                 taken[position] = results.write(name, taken[position], targets[name])
         return taken[: len(names)]

@@ -45,7 +45,7 @@ class Backend:
     priority: int | None = 0
 
 
-class DeviceTensor(ABC):
+class DeviceTensor:  # no ABC, whose isinstance is slow: a decoder's token asks some hundred times
     """A tensor that stays in device memory. It never changes, and is freed when it is dropped."""
 
     shape: tuple[int, ...]

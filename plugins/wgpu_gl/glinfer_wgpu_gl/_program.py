@@ -10,7 +10,7 @@ from glinfer.program import Blob, Formula, packed_fields, plain_data
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._target import Dialect
 
-VERSION = 2
+VERSION = 3
 #: How many uniforms come before a dispatch's own.
 COMMON_UNIFORMS = 2
 #: A runtime adds a last symbol: 0 in a run in which every `Growth` shares memory, and otherwise 1.
@@ -67,7 +67,10 @@ class Transfer:
 
 @plain_data
 class Growth:
-    """An output that is one of the inputs with more after it, by their positions. The two may share a buffer."""
+    """An output that is one of the inputs with more after it, by their positions. The two may share a buffer.
+
+    Their scratch buffers have no room for them: a run gives them buffers of their own.
+    """
 
     past: int
     present: int

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from glinfer.program import evaluator
 from support.compute_plans import LARGE_GPU, run
 from support.models import assert_close, make_model, noise, onnxruntime_run
 from support.quantized import levels
@@ -40,6 +41,26 @@ def test_gemv(compute_backend, bits, block, zeros, depth, limits):
         (got,), plan = run(compute_backend, model, [{"x": noise(rows, depth)}], limits=limits)
         assert "partial[" in sources_of(plan)
         assert_close([got], onnxruntime_run(model, {"x": noise(rows, depth)}))
+
+
+@pytest.mark.parametrize(
+    ("norm", "depth", "limits"),
+    [
+        ("LayerNormalization(x, g, b)", 160, {}),
+        ("SimplifiedLayerNormalization(x, g)", 1120, LARGE_GPU),
+        ("com.microsoft.SkipLayerNormalization(x, x, g, b)", 96, LARGE_GPU),
+    ],
+)
+def test_a_gemv_of_one_row_does_the_norm_before_it(compute_backend, norm, depth, limits):
+    weights = {"w": levels(37, depth // 32, 16), "s": noise(37 * depth // 32), "g": noise(depth), "b": noise(depth) + 1}
+    body = f"t = {norm} y = com.microsoft.MatMulNBits<K={depth}, N=37, bits=4, block_size=32>(t, w, s)"
+    model = make_model(body, {"x": ("float32", [1, "n", depth])}, weights)
+    for lengths, steps in (([1], 1), ([1, 3], 2), ([3, 1], 1)):
+        all_feeds = [{"x": noise(1, n, depth) + 2} for n in lengths]
+        got, plan = run(compute_backend, model, all_feeds, limits=limits)
+        counts = evaluator(x.groups for x in plan.stage.plan.program.dispatches)(*plan.match(all_feeds[-1]), 1)
+        assert np.count_nonzero(counts) == steps
+        assert_close(got[-1:], onnxruntime_run(model, all_feeds[-1]))
 
 
 def test_gemv_of_signed_weights_in_a_dequantize_node(compute_backend):

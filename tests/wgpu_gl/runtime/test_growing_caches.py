@@ -62,6 +62,15 @@ def test_a_present_shares_the_memory_of_its_past(compute_backend, form):
         assert longer[0].buffer is not first[0].buffer
 
 
+def test_a_cache_takes_its_memory_only_once(compute_backend):
+    model = model_of("attention")
+    with glinfer.InferenceSession(model, compute_backend) as session:
+        cache = step(session, model, [noise(1, 2, 4000, 16)] * 2, 1)
+        step(session, model, cache, 1)
+        scratch = sum(buffer.nbytes for buffer in session._context.device.pool.scratch)
+        assert scratch < cache[0].numpy().nbytes / 2
+
+
 def test_a_past_can_be_fed_twice(compute_backend):
     model = model_of("grouped query", "float16")
     with glinfer.InferenceSession(model, compute_backend) as session:

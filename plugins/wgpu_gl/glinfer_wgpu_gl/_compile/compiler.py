@@ -10,6 +10,7 @@ from glinfer.ir import Constant, Size, Tensor
 from glinfer.program import Formula
 from glinfer_wgpu_gl._compile.dialects import PRINTERS
 from glinfer_wgpu_gl._compile.formats import allowed_halves, choose_formats, with_narrowing_copies
+from glinfer_wgpu_gl._compile.fused_norms import with_fused_norms
 from glinfer_wgpu_gl._compile.kernels.tilings import AnySizeGemm, Gemm, MatrixTiling, problem_key
 from glinfer_wgpu_gl._compile.launches import Pass, build_passes
 from glinfer_wgpu_gl._compile.linking import Linker, Module
@@ -33,22 +34,25 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
     """`device` is only passed on to the kernels, as other projects' kernels expect one."""
     if target.stores_halves:
         schedule = _with_exact_layers(schedule)
-    steps = schedule.steps
     halves = allowed_halves(schedule, target)
+    schedule = with_fused_norms(schedule, target, device)
+    steps = schedule.steps
     passes = build_passes(schedule, device, halves)
     formats = choose_formats(schedule, passes, halves, target)
     if not schedule.for_all_sizes:
         passes = [[one for one in own if ir.current(one.when)] for own in passes]
     passes = [with_narrowing_copies(own, step.output, formats) for step, own in zip(steps, passes, strict=True)]
-    groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)))
+    growing = _growing(schedule, passes, formats)
+    caches = dict.fromkeys([*growing, *(y.growth.past for y in schedule.outputs if y.growth and y.tensor in growing)], 0)
+    groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)), lambda x: x if x in caches else None)
     workspaces, sizes = _workspaces(steps, passes)
+    reserved: dict[Tensor, Size] = {**sizes, **caches}
     slots = {tensor: slot for slot, group in enumerate([*groups, *workspaces]) for tensor in group}
     weights = {x: Weight(x.source, form) for x, form in formats.items() if isinstance(x.source, Constant)}
     homes: dict[Tensor, int | Weight] = {**slots, **weights}
     numbers = {tensor: number for number, tensor in enumerate(homes)}
     linker = Linker(schedule.aliases, formats, sizes, halves, target)
     modules = [[linker.link(one.launch, one.output) for one in own] for own in passes]
-    growing = _growing(schedule, passes, formats)
     shaders: dict[ShaderCode, int] = {}
     dispatches = []
     for n, barrier in enumerate(_barriers(modules, slots)):
@@ -66,7 +70,7 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
         target.dialect,
         target.piece_bytes,
         tuple(shaders),
-        tuple(_scratch_bytes((sizes.get(x, x.size), formats[x]) for x in group) for group in [*groups, *workspaces]),
+        tuple(_scratch_bytes((reserved.get(x, x.size), formats[x]) for x in xs) for xs in [*groups, *workspaces]),
         tuple(homes.values()),
         tuple(dispatches),
         *_transfers(schedule, numbers, formats),

@@ -9,6 +9,7 @@ from glinfer import ir
 from glinfer.backend import Device, Schedule, Step
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Expr, Primitive, Size, Tensor
+from glinfer_wgpu_gl._compile.kernels.gemv import AfterNorm
 from glinfer_wgpu_gl._compile.shader import Launch
 from glinfer_wgpu_gl._compile.variants import HeadAndTail, Rewritten, Span, Switch, Work
 
@@ -64,7 +65,7 @@ class _Builder:
                 yield from self.passes(part, part.build(self.device), target, when, known)
         elif isinstance(work, HeadAndTail):
             yield from (Pass(work.head, output, when, is_head=True), Pass(work.tail, output, when))
-        else:
+        elif work is not None:
             yield Pass(work, output, when)
 
     def _case(
@@ -102,11 +103,13 @@ def _is_ours(step: Step) -> bool:
 def _structure(step: Step) -> tuple[Hashable, list[Tensor]]:
     """All of a step but which tensors it has, and those tensors in order."""
     tensors: dict[Tensor, int] = {}
-    parts = step.primitive, tuple(step.operands.items()), step.epilogue, step.output
-    return (id(step.kernel), _describe(parts, tensors)), list(tensors)
+    return _describe(step, tensors), list(tensors)
 
 
 def _describe(value: Any, tensors: dict[Tensor, int]) -> Hashable:
+    if isinstance(value, Step):
+        parts = value.primitive, tuple(value.operands.items()), value.epilogue, value.output
+        return id(value.kernel), _describe((*parts, value.norm if isinstance(value, AfterNorm) else None), tensors)
     if isinstance(value, Tensor):
         return tensors.setdefault(value, len(tensors)), repr(value.shape), value.dtype, repr(value.bounds)
     if isinstance(value, Expr):

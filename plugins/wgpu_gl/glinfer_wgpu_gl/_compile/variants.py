@@ -70,7 +70,8 @@ class HeadAndTail:
     tail: Launch
 
 
-Work: TypeAlias = Launch | Rewritten | Switch | HeadAndTail
+#: None where another step does the work.
+Work: TypeAlias = Launch | Rewritten | Switch | HeadAndTail | None
 
 
 def powers(ratio: int, first: int, last: int) -> list[int]:

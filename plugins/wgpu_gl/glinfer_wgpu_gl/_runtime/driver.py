@@ -79,6 +79,8 @@ class Job:
     downloads: list[Transfer] = field(default_factory=list)
     #: A token shared by jobs that have the same dispatches and no copies, so that a driver can record the next ahead.
     series: object = None
+    #: What must outlive the job.
+    borrowed: list[object] = field(default_factory=list)
 
 
 class CompileError(BackendError):

@@ -14,6 +14,7 @@ from glinfer.codegen import comment_text
 from glinfer.dtypes import Array
 from glinfer.errors import BackendError
 from glinfer.program import evaluator
+from glinfer_wgpu_gl import _program
 from glinfer_wgpu_gl._program import VERSION, Program, Weight, name_of
 from glinfer_wgpu_gl._runtime.driver import CompileError, Copy, Dispatch, Driver, Job, Range, Resource, Transfer
 from glinfer_wgpu_gl._runtime.growth import InPlaceGrowth
@@ -61,6 +62,7 @@ class ComputeExecutable(ProgramExecutable):
         self._written = {tensor for bindings in writable for (tensor, _), is_written in bindings if is_written}
         edge = {transfer.tensor for transfer in program.inputs + program.outputs}
         self._at_the_edge = [[x for x, _ in dispatch.bindings if x in edge] for dispatch in program.dispatches]
+        self._growth = InPlaceGrowth(program, driver)
         self._weights: dict[int, Resource] = {}
         with self._blaming_the_largest():
             self._pipelines = self._compile_and_upload()
@@ -70,7 +72,6 @@ class ComputeExecutable(ProgramExecutable):
         self._uniforms: Resource | None = None
         self._bound: dict[tuple[Any, ...], Any] = {}
         self._replay: _Replay | None = None
-        self._growth = InPlaceGrowth(program, driver)
         self._shapes: tuple[object, list[tuple[int, ...]]] = None, []
         self._latest: tuple[object, list[Dispatch], object] = None, [], None
 
@@ -94,10 +95,11 @@ class ComputeExecutable(ProgramExecutable):
         job, placed = self._job_for(inputs)
         placed |= {outputs[position].tensor: tensor.buffer for position, tensor in grown.items()}
         made: dict[int, Any] = {}
-        for position in (position for position in range(len(outputs)) if position not in grown):
+        for position in [position for position in range(len(outputs)) if position not in grown]:
             output, shape = outputs[position], shapes[position]
             if not keep[position]:
                 made[position] = empty_in_order(shape, output.dtype, output.leading_axis)
+                self._lend(output, shape, job, placed)
                 continue
             make = self._memory.growing_tensor if position in self._growth.outputs else self._memory.tensor
             made[position] = make(shape, output.dtype, output.format, output.leading_axis)
@@ -128,6 +130,8 @@ class ComputeExecutable(ProgramExecutable):
     def step_seconds(self, symbols: tuple[int, ...], inputs: Sequence[Array | DeviceTensor]) -> dict[int, float]:
         replay = self._prepare((*symbols, 1))
         job, placed = self._job_for(inputs)
+        for output, shape in zip(self.program.outputs, self._output_shapes(symbols), strict=True):
+            self._lend(output, shape, job, placed)
         self._driver.submit(job)
         seconds = dict.fromkeys(range(len(self.program.origins)), 0.0)
         for (owner, _), duration in zip(
@@ -188,10 +192,18 @@ class ComputeExecutable(ProgramExecutable):
         for wanted, value in zip(self.program.inputs, inputs, strict=True):
             if lies_as(value, wanted, self._driver):
                 placed[wanted.tensor] = value.buffer
-            elif (array := np.asarray(value)).size:
+                continue
+            self._lend(wanted, value.shape, job, placed)
+            if (array := np.asarray(value)).size:
                 array = np.moveaxis(array, wanted.leading_axis, 0) if wanted.leading_axis else array
-                job.uploads.append(Transfer(self._buffer(wanted.tensor, {}), array, wanted.format.dtype))
+                job.uploads.append(Transfer(self._buffer(wanted.tensor, placed), array, wanted.format.dtype))
         return job, placed
+
+    def _lend(self, edge: _program.Transfer, shape: tuple[int, ...], job: Job, placed: _Placed) -> None:
+        """Give a cache that comes from the host, or goes there, a buffer for one job."""
+        if edge.tensor in self._growth.tensors and edge.tensor not in placed:
+            job.borrowed.append(tensor := self._memory.tensor(shape, edge.dtype, edge.format))
+            placed[edge.tensor] = tensor.buffer
 
     def _rebound(self, replay: _Replay, placed: _Placed) -> tuple[list[Dispatch], object]:
         """The dispatches, with those that touch a device tensor bound to its own buffer, and their series."""
@@ -244,10 +256,12 @@ class ComputeExecutable(ProgramExecutable):
     ) -> tuple[list[Dispatch], list[tuple[int, int]]]:
         parts, table = self._splitter.split(symbols, groups)
         self._write_uniforms(table)
-        dispatches = [
-            Dispatch(self._pipelines[part.dispatch], self._bound.get(part[:2]) or self._bind(part[:2], {}), *part[2:])
-            for part in parts
-        ]
+
+        def bound(key: tuple[int, int]) -> Any:
+            is_left_to_the_run = not self._growth.tensors.isdisjoint(self._at_the_edge[key[0]])
+            return None if is_left_to_the_run else self._bound.get(key) or self._bind(key, {})
+
+        dispatches = [Dispatch(self._pipelines[part.dispatch], bound(part[:2]), *part[2:]) for part in parts]
         return dispatches, [part[:2] for part in parts]
 
     def _write_uniforms(self, table: Array) -> None:

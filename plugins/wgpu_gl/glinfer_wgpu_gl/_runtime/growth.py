@@ -14,9 +14,12 @@ from glinfer_wgpu_gl._runtime.memory import BufferTensor, lies_as
 
 class InPlaceGrowth:
     def __init__(self, program: Program, driver: Driver) -> None:
-        self._program, self._driver = program, driver
+        self._driver = driver
+        self._growths = [(growth.past, growth.present, program.inputs[growth.past]) for growth in program.growths]
         #: The positions of the outputs that may grow.
         self.outputs = {growth.present for growth in program.growths}
+        #: The tensors of those outputs and of their pasts.
+        self.tensors = {program.outputs[n].tensor for n in self.outputs} | {x.tensor for *_, x in self._growths}
         flags = dict(growth.flags for growth in program.growths if growth.flags)
         self._flags, self._sizes_at = list(flags), evaluator(flags.values())
 
@@ -25,21 +28,15 @@ class InPlaceGrowth:
     ) -> dict[int, BufferTensor]:
         """Each growing output in the buffer of its past, whose room it then claims. It is all of them, or none."""
         grown: dict[int, BufferTensor] = {}
-        for growth in self._program.growths:
-            past, shape = inputs[growth.past], shapes[growth.present]
-            if not (keep[growth.present] and lies_as(past, self._program.inputs[growth.past], self._driver)):
+        for position, present, wanted in self._growths:
+            past, shape = inputs[position], shapes[present]
+            if not (keep[present] and lies_as(past, wanted, self._driver)):
                 return {}
             axis, room = past.leading_axis, past.room
-            if (
-                room is None
-                or room.used != past.shape[axis]
-                or past.format.nbytes(math.prod(shape)) > past.buffer.nbytes
-            ):
+            if room is None or room.used != past.shape[axis] or math.prod(shape) > room.elements:
                 return {}
-            present = grown[growth.present] = BufferTensor(
-                self._driver, past.buffer, shape, past.dtype, past.format, axis
-            )
-            present.room, room.used = room, shape[axis]
+            grown[present] = BufferTensor(self._driver, past.buffer, shape, past.dtype, past.format, axis, room)
+            room.used = shape[axis]
         return grown
 
     def flags(self, symbols: tuple[int, ...]) -> dict[int, Array]:

@@ -27,10 +27,11 @@ _PACKED_AHEAD, _PACKED_AHEAD_BYTES = 128, 1 << 26
 class Room:
     """A buffer that caches of growing lengths share. Only the longest may grow further, so no tensor ever changes."""
 
-    __slots__ = ("__weakref__", "used")
+    __slots__ = ("__weakref__", "elements", "used")
 
-    def __init__(self, used: int) -> None:
-        self.used = used
+    def __init__(self, used: int, elements: int) -> None:
+        #: The length of the longest cache, and the elements that the buffer can hold.
+        self.used, self.elements = used, elements
 
 
 class BufferTensor(DeviceTensor):
@@ -44,10 +45,10 @@ class BufferTensor(DeviceTensor):
         dtype: DType,
         form: Format,
         leading_axis: int = 0,
+        room: Room | None = None,
     ) -> None:
         self.driver, self.buffer, self.shape, self.dtype = driver, buffer, shape, dtype
-        self.format, self.leading_axis = form, leading_axis
-        self.room: Room | None = None
+        self.format, self.leading_axis, self.room = form, leading_axis, room
 
     def numpy(self) -> Array:
         array = empty_in_order(self.shape, self.dtype, self.leading_axis)
@@ -152,12 +153,10 @@ class Memory:
         length, row = shape[axis], math.prod(shape[:axis] + shape[axis + 1 :])
         spare = max(min(_SPARE_POSITIONS, _SPARE_ELEMENTS // max(row, 1)), length // 8)
         nbytes = min(form.nbytes((length + spare) * row), self._limits.buffer_bytes // 16 * 16)
-        tensor = BufferTensor(
-            self._driver, self._reused(nbytes) or self.allocate(max(nbytes, 16)), shape, dtype, form, axis
-        )
-        tensor.room = Room(length)
-        self._recycle_after(tensor.room, tensor.buffer)
-        return tensor
+        buffer = self._reused(nbytes) or self.allocate(max(nbytes, 16))
+        room = Room(length, buffer.nbytes // 16 * 128 // form.bits)
+        self._recycle_after(room, buffer)
+        return BufferTensor(self._driver, buffer, shape, dtype, form, axis, room)
 
     def tensor(self, shape: tuple[int, ...], dtype: DType, form: Format, leading_axis: int = 0) -> BufferTensor:
         """An unfilled tensor. Its buffer is used again once it is dropped."""

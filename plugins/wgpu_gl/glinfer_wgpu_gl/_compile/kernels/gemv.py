@@ -3,13 +3,15 @@
 Teams of threads each take a few of the matrix's columns, and a thread takes 16 bytes of each of those at a time.
 """
 
+import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
 from glinfer.ir import Constant, Expr, Primitive, Size, Tensor
 from glinfer_wgpu_gl._compile.kernels.quantized import Quantized, quantized
+from glinfer_wgpu_gl._compile.kernels.rows import normalize_first_row
 from glinfer_wgpu_gl._compile.kernels.workgroup import largest_workgroup, places_in_tile, power_of_two
 from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, is_a_run
 from glinfer_wgpu_gl._compile.variants import Ladder, Switch, Work
@@ -18,6 +20,8 @@ from glinfer_wgpu_gl._target import Limits, Target
 
 MOST_ROWS = 4
 _MANTISSA = 23
+#: Each workgroup repeats a fused norm. With more workgroups than this for each core, a dispatch for it costs less.
+_MOST_NORMS_PER_CORE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,24 @@ class QuantizedGemv(Primitive):
 
     def flops_each(self) -> Size:
         return 2 * self.a.shape[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class AfterNorm(Step):
+    """A product by quantized weights that, when it has one row, computes that row by itself from the step `norm`."""
+
+    norm: Step = field(kw_only=True)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys((*super().inputs, *self.norm.inputs)))
+
+
+def has_room_for_a_norm(step: Step, limits: Limits) -> bool:
+    """Whether a product of one row can hold that row in shared memory, and gains by computing it."""
+    writer = _Writer(step, 1, limits)
+    floats = 4 * writer.blocks * (writer.quads + 1) + 8 * writer.threads  # the row, and what the sums pass through
+    return 4 * floats <= limits.shared_bytes and writer.groups <= _MOST_NORMS_PER_CORE * limits.cores
 
 
 def suits(b: Tensor) -> bool:
@@ -80,40 +102,68 @@ class _Writer:
         self.parts, self.stored = parts, Format.narrow(parts.level.value.source.dtype)
         self.quads = 32 // self.stored.bits  # of activations, for one block
         self.blocks = self.depth // (4 * self.quads)
-        threads = 32 if limits.is_a_cpu else largest_workgroup(limits)
+        self.threads = threads = 32 if limits.is_a_cpu else largest_workgroup(limits)
         #: The threads of a team, and the columns that it takes.
         self.team, self.each = (4, 1) if limits.is_a_cpu else (min(power_of_two(self.blocks), threads), 4)
         self.teams = threads // self.team
+        self.groups = -(-self.columns // (self.teams * self.each))
+        self.norm = step.norm if isinstance(step, AfterNorm) and rows == 1 else None
         self.sums = [(row, n) for row in range(rows) for n in range(self.each)]
         self.shader = Shader(step, threads)
 
     def launch(self) -> Launch:
         shader, team, each = self.shader, self.team, self.each
         self._define_functions()
-        with shader.main(-(-self.columns // (self.teams * each))):
+        with shader.main(self.groups):
             shader.line(f"int member = thread & {team - 1};")
             shader.line(f"int first = (group * {self.teams} + (thread >> {team.bit_length() - 1}u)) * {each};")
             shader.line("\n".join(f"int column{n} = min(first + {n}, {self.columns - 1});" for n in range(each)))
             shader.line("\n".join(f"float sum{row}_{n} = 0.0;" for row, n in self.sums))
-            with shader.block(f"for (int start = 0; start < {self.blocks}; start += {team})"):
-                weights = self._fetch()
-                with shader.block(f"if (start + member < {self.blocks})"):
+            is_one_turn = self.blocks <= team
+            if not is_one_turn:
+                self._normalize()
+            with shader.block("" if is_one_turn else f"for (int start = 0; start < {self.blocks}; start += {team})"):
+                weights = self._fetch("member" if is_one_turn else "start + member")
+                if is_one_turn:
+                    self._normalize()  # while the weights are on their way
+                with shader.block(f"if (any_block < {self.blocks})"):
                     self._multiply(weights)
             self._finish()
         return shader.launch(2 * self.step.output.size * self.depth)
 
     def _define_functions(self) -> None:
         shader, a = self.shader, self.step.primitive.a
+        if self.norm is not None:
+            return
         with shader.block("vec4 load_a(int any_row, int any_quad)"):
             row = shader.index("row", f"min(any_row, {shader.size(a.shape[0] - 1)})", a.shape[0])
             quad = shader.index("quad", f"min(any_quad, {self.depth // 4 - 1})", self.depth // 4)
             shader.line(f"return {shader.quad([self.step.read(a, (row, quad * 4 + lane)) for lane in range(4)])};")
         shader.line("")
 
-    def _fetch(self) -> list[tuple[str, list[tuple[str, Expr]]]]:
+    def _normalize(self) -> None:
+        """Put the normalized row into shared memory. A vector of padding after each block avoids bank conflicts."""
+        shader = self.shader
+
+        def put(quad: Expr, code: str) -> None:
+            shader.line(f"normalized[{shader.value(quad + quad // self.quads)}] = {code};")
+
+        if self.norm is not None:
+            shader.shared("normalized", "vec4", self.blocks * (self.quads + 1))
+            normalize_first_row(shader, self.threads, self.norm, put)
+            shader.line("barrier();")
+
+    def _activations(self, row: int, quad: int) -> str:
+        """Code for one of the vectors that meet a thread's block."""
+        if self.norm is not None:
+            return f"normalized[block * {self.quads + 1} + {quad}]"
+        return f"load_a({row}, block * {self.quads} + {quad})"
+
+    def _fetch(self, position: str) -> list[tuple[str, list[tuple[str, Expr]]]]:
         """For each column: the variable that holds its block, and for each word there its scale and its zero point."""
         shader, bits = self.shader, self.stored.bits
-        code = f"min(start + member, {self.blocks - 1})"
+        shader.line(f"int any_block = {position};")
+        code = f"min(any_block, {self.blocks - 1})"
         block = _block_of(self.parts, self.axes, bits, shader.index("block", code, self.blocks))
         fetched = []
         for n in range(self.each):
@@ -132,7 +182,7 @@ class _Writer:
         for word, quad in itertools.product(range(4), range(per_word)):
             with shader.block(""):
                 for row in range(self.rows):
-                    shader.line(f"vec4 x{row} = load_a({row}, block * {self.quads} + {word * per_word + quad});")
+                    shader.line(f"vec4 x{row} = {self._activations(row, word * per_word + quad)};")
                 for n, (block, scales) in enumerate(weights):
                     scale, zero = scales[word]
                     shader.line(f"vec4 w{n} = {self._centred(f'{block}.{LANES[word]}', quad, zero)};")
@@ -169,7 +219,7 @@ class _Writer:
 
     def _finish(self) -> None:
         """Add up each team's sums through shared memory, in two rounds. A thread then stores four results."""
-        shader, team, each, threads = self.shader, self.team, self.each, self.team * self.teams
+        shader, team, each, threads = self.shader, self.team, self.each, self.threads
         results, parts = self.teams * each, max(team // each, 1)
         quads, count, all_quads = results // 4, self.step.output.shape[0], -(-self.columns // 4)
         shader.shared("sums", "float", results * (team + 1))

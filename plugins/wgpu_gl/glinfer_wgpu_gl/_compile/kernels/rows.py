@@ -1,6 +1,6 @@
 """The Softmax and Norm kernels: a team of threads reads a row once, and keeps it in registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from glinfer import dtypes, ir
 from glinfer import tensor as T
@@ -29,7 +29,7 @@ def _longest(target: Target) -> int:
     return 4 * largest_workgroup(target.limits) * _MAX_QUADS
 
 
-def _by_size(step: Step, target: Target, launch: "Callable[[_Rows], Launch]") -> Work:
+def _by_size(step: Step, target: Target, padding: float, scale: "Callable[[_Rows], str]") -> Work:
     """A variant for each size of team, and the plain expansion for rows that are too long."""
     *outer, length = step.output.shape
     threads, plenty = largest_workgroup(target.limits), 8 * target.limits.cores
@@ -40,7 +40,7 @@ def _by_size(step: Step, target: Target, launch: "Callable[[_Rows], Launch]") ->
         return (team, -(-quads // team)) if longest <= _longest(target) else None
 
     def work(choice: tuple[int, int] | None) -> Work:
-        return Rewritten(in_passes) if choice is None else launch(_Rows(step, *choice))
+        return Rewritten(in_passes) if choice is None else _Rows(step, *choice).launch(padding, scale)
 
     lengths = [128] if target.limits.is_a_cpu else powers(4, 32, 2048)
     counts = [] if target.limits.is_a_cpu else [plenty - 1]
@@ -50,36 +50,39 @@ def _by_size(step: Step, target: Target, launch: "Callable[[_Rows], Launch]") ->
 class _Rows:
     """Loads and stores rows for Softmax and Norm. Each thread keeps the vectors `held`, padded past the row's end."""
 
-    def __init__(self, step: Step, team: int, held: int) -> None:
+    def __init__(self, step: Step, team: int, held: int, shader: Shader | None = None) -> None:
         self.step, self.length = step, step.output.shape[-1]
         self.count = ir.product(step.output.shape[:-1])
         self.quads = ir.ceil_div(self.length, 4)
-        self.team, self.threads = team, max(team, 64)
+        self.team, self.threads = team, team if shader else max(team, 64)
         self.held = [f"held{n}" for n in range(held)]
-        self.shader = Shader(step, self.threads)
+        self.shader = shader or Shader(step, self.threads)
 
-    def launch(self, padding: float, work: Callable[[], str]) -> Launch:
+    def launch(self, padding: float, work: "Callable[[_Rows], str]") -> Launch:
         """Print the shader. `work` prints the code between the loads and the stores, and returns a row's scale."""
         shader, teams = self.shader, self.threads // self.team
         with shader.main(ir.ceil_div(self.count, teams)):
             shader.line(f"int any_row = group * {teams} + (thread >> {self.team.bit_length() - 1}u);")
             row = shader.index("row", f"min(any_row, {shader.size(self.count - 1)})", self.count)
-            shader.index("member", f"thread & {self.team - 1}", self.team)
             outer = ir.unflatten(row, self.step.output.shape[:-1])
-            for name in self.held:
-                shader.line(f"vec4 {name} = vec4({shader.literal(padding, dtypes.FLOAT32)});")
-            self.update(lambda name, at: [self.step.read(self.step.primitive.x, (*outer, i)) for i in at], padding)
-            shader.line(f"float scale = {work()};")
+            self.load(outer, padding)
+            shader.line(f"float scale = {work(self)};")
             with shader.block(f"if (any_row < {shader.size(self.count)})"):
-                self._each(lambda name, at: shader.store_quad([(*outer, i) for i in at], self._scaled(name)))
+                self.each(lambda name, at: shader.store_quad([(*outer, i) for i in at], _scaled(name)))
         return shader.launch(8 * self.step.output.size)
+
+    def load(self, outer: Sequence[Expr], padding: float) -> None:
+        self.shader.index("member", f"thread & {self.team - 1}", self.team)
+        for name in self.held:
+            self.shader.line(f"vec4 {name} = vec4({self.shader.literal(padding, dtypes.FLOAT32)});")
+        self.update(lambda name, at: [self.step.read(self.step.primitive.x, (*outer, i)) for i in at], padding)
 
     def update(self, values: Callable[[str, list[Expr]], list[Expr]], padding: float) -> None:
         def assign(name: str, at: list[Expr]) -> None:
             padded = [ir.apply("where", i < self.length, x, padding) for i, x in zip(at, values(name, at), strict=True)]
             self.shader.line(f"{name} = {self.shader.quad(padded)};")
 
-        self._each(assign)
+        self.each(assign)
 
     def across(self, name: str, vectors: list[str], combine: Callable[[str, str], str]) -> None:
         """Declare a float that combines some vectors' elements over the whole row."""
@@ -92,10 +95,7 @@ class _Rows:
         )
         combine_across(shader, [name], "float", combine, self.team, 1, self.threads)
 
-    def _scaled(self, name: str) -> list[Expr]:
-        return [lane * ir.placeholder("scale", dtypes.FLOAT32) for lane in lanes_of(name, dtypes.FLOAT32)]
-
-    def _each(self, action: Callable[[str, list[Expr]], None]) -> None:
+    def each(self, action: Callable[[str, list[Expr]], None]) -> None:
         shader = self.shader
         for n, name in enumerate(self.held):
             with shader.block(f"if (member + {n * self.team} < {shader.size(self.quads)})"):
@@ -103,40 +103,51 @@ class _Rows:
                 action(name, [quad * 4 + lane for lane in range(4)])
 
 
+def _scaled(name: str) -> list[Expr]:
+    return [lane * ir.placeholder("scale", dtypes.FLOAT32) for lane in lanes_of(name, dtypes.FLOAT32)]
+
+
 def _sum(a: str, b: str) -> str:
     return f"({a} + {b})"
 
 
 def build_softmax(step: Step, target: Target) -> Work:
-    return _by_size(step, target, _softmax)
+    return _by_size(step, target, float("-inf"), _softmax)
 
 
 def build_norm(step: Step, target: Target) -> Work:
-    return _by_size(step, target, _norm)
+    return _by_size(step, target, 0.0, _norm)
 
 
-def _softmax(rows: _Rows) -> Launch:
-    def work() -> str:
-        rows.across("peak", rows.held, lambda a, b: f"max({a}, {b})")
-        for name in rows.held:
-            rows.shader.line(f"{name} = exp({name} - vec4(peak));")
+def normalize_first_row(shader: Shader, threads: int, step: Step, put: Callable[[Expr, str], None]) -> None:
+    """Print a Norm of one row into another kernel. `put` is given the position and the code of each result vector."""
+    rows = _Rows(step, threads, -(-int(step.output.shape[-1]) // (4 * threads)), shader)
+    outer = [ir.as_index(0)] * (step.output.ndim - 1)
+
+    def finish(name: str, at: list[Expr]) -> None:
+        put(at[0] // 4, shader.quad([step.result((*outer, i), x) for i, x in zip(at, _scaled(name), strict=True)]))
+
+    with shader.block(""):
+        rows.load(outer, 0.0)
+        shader.line(f"float scale = {_norm(rows)};")
+        rows.each(finish)
+
+
+def _softmax(rows: _Rows) -> str:
+    rows.across("peak", rows.held, lambda a, b: f"max({a}, {b})")
+    for name in rows.held:
+        rows.shader.line(f"{name} = exp({name} - vec4(peak));")
+    rows.across("total", rows.held, _sum)
+    return "1.0 / total"
+
+
+def _norm(rows: _Rows) -> str:
+    shader, source = rows.shader, rows.step.primitive
+    length = f"float({shader.size(rows.length)})"
+    if source.centered:
         rows.across("total", rows.held, _sum)
-        return "1.0 / total"
-
-    return rows.launch(float("-inf"), work)
-
-
-def _norm(rows: _Rows) -> Launch:
-    shader, step = rows.shader, rows.step
-
-    def work() -> str:
-        length = f"float({shader.size(rows.length)})"
-        if step.primitive.centered:
-            rows.across("total", rows.held, _sum)
-            shader.line(f"float mean = div_float(total, {length});")
-            mean = ir.placeholder("mean", dtypes.FLOAT32)
-            rows.update(lambda name, _: [lane - mean for lane in lanes_of(name, dtypes.FLOAT32)], 0.0)
-        rows.across("square", [f"{name} * {name}" for name in rows.held], _sum)
-        return f"inversesqrt(square / {length} + {shader.literal(step.primitive.epsilon, dtypes.FLOAT32)})"
-
-    return rows.launch(0.0, work)
+        shader.line(f"float mean = div_float(total, {length});")
+        mean = ir.placeholder("mean", dtypes.FLOAT32)
+        rows.update(lambda name, _: [lane - mean for lane in lanes_of(name, dtypes.FLOAT32)], 0.0)
+    rows.across("square", [f"{name} * {name}" for name in rows.held], _sum)
+    return f"inversesqrt(square / {length} + {shader.literal(source.epsilon, dtypes.FLOAT32)})"
