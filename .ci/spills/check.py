@@ -1,4 +1,4 @@
-"""Fails if a kernel of ResNet-50, MiniLM, a 4-bit decoder or an int8 product spills registers, by Mesa's compilers.
+"""Fails if a kernel of ResNet-50, MiniLM, a 4-bit decoder or a product spills registers, by Mesa's compilers.
 
 .ci/drivers/compilers python .ci/spills/check.py [--no-budget] [GPU...]
 """
@@ -47,6 +47,9 @@ def models():
     for sizes in ({"dtype": np.float32}, {"dtype": np.float16, "width": 4096}):  # heads of 64, and of 128
         model, feeds = architectures.decoder_4bit(**sizes)
         yield model, [feeds(new, past) for new, past in ((512, 0), (1, 512), (1, 513), (40, 514))]
+    halves = {name: ("float16", shape) for name, shape in (("a", ["rows", 512]), ("b", [512, 1024]))}
+    feeds = [{"a": np.ones((rows, 512), np.float16), "b": np.ones((512, 1024), np.float16)} for rows in (4096, 40)]
+    yield make_model("y = MatMul(a, b)", halves), feeds
     weights, feeds = {"w": levels(768, 768, dtype=np.int8)}, [{"x": levels(rows, 768)} for rows in (512, 40)]
     yield make_model("y = MatMulInteger(x, w)", {"x": ("uint8", ["rows", 768])}, weights), feeds
 

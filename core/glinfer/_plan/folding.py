@@ -45,17 +45,22 @@ class Folded(Recipe):
 
 
 class FoldingPolicy:
-    """Folds unless that would make weights larger, as it would quantized ones, or spell out a broadcast."""
+    """Folds unless that would make weights larger, as it would quantized ones, spell out a broadcast, or undo the layout
+    that a kernel asked for.
+    """
 
     def __init__(self) -> None:
         self._types: dict[Tensor, dtypes.DType] = {}
         self._source_bits: dict[Tensor, int] = {}
         self._widens: dict[Tensor, bool] = {}
+        self._views_a_layout: dict[Tensor, bool] = {}
 
     def wants(self, root: Tensor) -> bool:
         for tensor in post_order([root], lambda x: () if x in self._types else x.source.operands):
             if tensor not in self._types:
                 self._measure(tensor)
+        if self._views_a_layout[root] and not root.pinned:
+            return False
         bits = self._bits(root)
         if bits <= max(8 * _ALWAYS_FOLDED_BYTES, 1.1 * self._source_bits[root]) or not isinstance(root.source, Map):
             return True
@@ -69,6 +74,8 @@ class FoldingPolicy:
         self._source_bits[tensor] = own if from_data else min(own, sum(self._source_bits[x] for x in operands))
         widened = (x for x in operands if _width(self._types[x]) < _width(dtype) and 16 * x.size >= tensor.size)
         self._widens[tensor] = any(True for _ in widened) or any(self._widens[x] for x in operands)
+        moved = _moved(tensor)
+        self._views_a_layout[tensor] = len(operands) == 1 and any(x.pinned or self._views_a_layout[x] for x in moved)
 
     def _bits(self, tensor: Tensor) -> int:
         return int(tensor.size) * _width(self._types[tensor])
@@ -81,20 +88,23 @@ def _width(dtype: dtypes.DType) -> int:
     return 8 * dtype.itemsize
 
 
+def _moved(tensor: Tensor) -> set[Tensor]:
+    """The tensors that its elements are taken from, if all of them are only moved, or are zeros."""
+    if not isinstance(tensor.source, Map):
+        return set()
+    nodes = post_order([tensor.source.body], lambda node: node.args[1:] if node.op == "where" else ())
+    if all(node.op in ("load", "where") or (node.op == "const" and node.value == 0) for node in nodes):
+        return {node.value for node in nodes if node.op == "load"}
+    return set()
+
+
 def _storage_type(tensor: Tensor, known: dict[Tensor, dtypes.DType]) -> dtypes.DType:
     """Data that was only moved keeps its narrow type. Arithmetic is kept as wide as it was computed."""
     source = tensor.source
     if isinstance(source, Constant):
         return source.dtype
-    if isinstance(source, Map):
-        ends = [
-            node
-            for node in post_order([source.body], lambda n: n.args[1:] if n.op == "where" else ())
-            if node.op != "where"
-        ]
-        moved = {known[node.value] for node in ends if node.op == "load"}
-        if len(moved) == 1 and all(node.op == "load" or (node.op == "const" and node.value == 0) for node in ends):
-            return moved.pop()
+    if len(types := {known[x] for x in _moved(tensor)}) == 1:
+        return types.pop()
     return dtypes.compute_type(tensor.dtype)
 
 

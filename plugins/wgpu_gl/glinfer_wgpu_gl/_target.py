@@ -15,6 +15,7 @@ MAX_ITERATIONS = 8192
 CPU_CORES = 2
 #: Every device accepts offsets into a buffer that are multiples of this.
 ALIGNMENT = 256
+_NO_BUDGET = 1 << 30
 
 #: GLSL 4.30, GLSL ES 3.10, WGSL, or GLSL 4.50 for Vulkan.
 Dialect = Literal["glsl", "essl", "wgsl", "vulkan"]
@@ -35,7 +36,11 @@ class Limits:
     groups: int = 65535  # along one axis of a dispatch
     memory_bytes: int = 1 << 60
     #: The register budget: how many 32-bit values an invocation can hold before it spills. Only speed depends on it.
-    registers: int = 1 << 30
+    registers: int = _NO_BUDGET
+
+    @property
+    def has_a_register_budget(self) -> bool:
+        return self.registers < _NO_BUDGET
 
     @property
     def is_a_cpu(self) -> bool:

@@ -69,6 +69,13 @@ def test_a_transposed_operand():
     compare("y = Gemm<transB=1>(a, b)", {"a": halves(37, 72), "b": halves(45, 72)})
 
 
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_a_product_under_a_register_budget(is_constant):
+    b = {"b": halves(72, 45)}
+    feeds, weights = {"a": halves(37, 72)} | ({} if is_constant else b), b if is_constant else {}
+    compare("y = MatMul(a, b)", feeds, weights, limits={"registers": 256})
+
+
 def test_a_product_of_changing_sizes():
     feeds = [{"a": halves(n, 64)} for n in (40, 1, 0, 300, 5)]
     body = "p = MatMul(a, b) t = Tanh(p) y = MatMul(t, c)"
@@ -108,7 +115,7 @@ def test_a_convolution_of_bytes():
     compare("y = ConvInteger<pads=[1,1,1,1]>(x, w, zx, zw)", {"x": levels(2, 16, 7, 9)}, weights)
 
 
-@pytest.mark.parametrize("limits", [{}, LARGE_GPU], ids=["this device", "a large one"])
+@pytest.mark.parametrize("limits", [{}, LARGE_GPU, {"registers": 64}], ids=["this device", "a large one", "tight"])
 @pytest.mark.parametrize(("queries", "keys", "depth", "width"), [(37, 45, 16, 40), (70, 131, 64, 64), (5, 7, 10, 6)])
 def test_attention(queries, keys, depth, width, limits):
     shapes = {"q": (queries, depth), "k": (keys, depth), "v": (keys, width), "mask": (1, keys)}

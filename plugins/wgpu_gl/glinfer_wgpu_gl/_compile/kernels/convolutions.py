@@ -24,7 +24,8 @@ def rewrite(tensor: Tensor, target: Target) -> Tensor:
     results, pair = conv.weights.shape[0], pair_of_bytes(conv.x, (), conv.weights, (0,))
     if pair is None:
         patches, weights = _matrices(conv, _channels_last(conv.x), conv.weights, 0)
-        product = products.product(patches, products.packed_in_any_type(weights), target, rows_first=conv.groups > 1)
+        weights = products.packed_in_any_type(weights, products.by_columns(patches, weights, target))
+        product = products.product(patches, weights, target, rows_first=conv.groups > 1)
     else:
         product = _of_bytes(conv, pair, target)
     return T.move_axis(T.reshape(T.move_axis(product, 0, 1), (conv.x.shape[0], *conv.space, results)), -1, 1)

@@ -33,7 +33,7 @@ def build(step: Step, target: Target) -> Launch:
 
 def launch(step: Step, tiling: AnyTiling, target: Target) -> Launch:
     if isinstance(tiling, MatrixTiling):
-        return matrix_gemm.launch(step, tiling, target.features)
+        return matrix_gemm.launch(step, tiling, target)
     return _Writer(step, tiling, target).launch()
 
 

@@ -24,6 +24,8 @@ _HEADROOM = 5.0
 class Tiling(NamedTuple):
     subgroups: int
     keys: int  # in a tile
+    #: Whether the queries stay in registers, and not in shared memory.
+    holds_queries: bool = True
 
 
 #: Eight subgroups are fastest, if their registers let them share a core.
@@ -36,7 +38,9 @@ def tiling(source: T.Attention, target: Target) -> Tiling | None:
     unit, lanes, limits = target.features.matrix("float16"), target.features.subgroup_size, target.limits
     assert unit is not None
     is_wide = max(int(source.q.shape[-1]), int(source.v.shape[-1])) > _WIDEST_FOR_EIGHT
+    holds_queries = 5 * int(source.q.shape[-1]) // 2 + 40 <= limits.registers  # fitted to AMD's compiler
     for shape in _SHAPES[2 if limits.is_a_cpu else is_wide :]:
+        shape = shape._replace(holds_queries=holds_queries)
         *_, strip = _tiles(source, shape, unit)
         shared = 16 * (strip.start + shape.subgroups * strip.lines * strip.pitch)
         divides = lanes % unit.rows == 0 and shape.keys * unit.rows % (8 * lanes) == 0
@@ -50,7 +54,8 @@ def _tiles(source: T.Attention, tiling: Tiling, unit: MatrixShape) -> tuple[Tile
     depth, width = (-(-int(x.shape[-1]) // n) * n for x, n in ((source.q, unit.depth), (source.v, unit.columns)))
     keys = Tile(0, tiling.keys, depth // 8)
     values = Tile(keys.end, tiling.keys, width // 8)
-    return keys, values, Tile(values.end, unit.rows, max(tiling.keys // 4, depth // 8))
+    parts = tiling.keys // 4, depth // 8  # the scores and the queries
+    return keys, values, Tile(values.end, unit.rows, max(parts) if tiling.holds_queries else sum(parts))
 
 
 def launch(step: Step, tiling: Tiling, features: Features) -> Launch:
@@ -66,6 +71,7 @@ class _Writer(AttentionWriter):
         self.key_tile, self.value_tile, self.strip = _tiles(self.source, tiling, unit)
         self.parts = self.lanes // unit.rows  # the lanes that share a row
         self.own = range(tiling.keys // 4 // self.parts)  # each one's vectors of scores
+        self.queries_at = 0 if tiling.holds_queries else tiling.keys // 4
         self.across = range(8 * self.value_tile.blocks // unit.columns)
 
     def launch(self) -> Launch:
@@ -87,7 +93,7 @@ class _Writer(AttentionWriter):
             shader.line(f"int line = strip + lane % {unit.rows} * {strip.pitch};")
             self.declare_visible_keys("first_query", f"first_query + {rows - 1}")
             shader.line(f"first_visible &= ~3;\nfloat peak = {LOWEST};\nfloat total = 0.0;")
-            self._load_queries()
+            self._fetch_queries()
             for j in self.across:
                 self.fragments.zero(f"sum{j}")
             if self.source.weight_cast is not None:
@@ -110,14 +116,18 @@ class _Writer(AttentionWriter):
         code = f"load_{name}(head, {row}, {shader.value(ir.apply('min', block, blocks - 1))})"
         return code if ir.within(block, blocks) else f"{shader.value(block < blocks)} ? {code} : uvec4(0u)"
 
-    def _load_queries(self) -> None:
+    def _fetch_queries(self) -> None:
         shader, pitch = self.shader, self.strip.pitch
         for row, block in places_in_tile(self.unit.rows, self.key_tile.blocks, self.lanes, "lane"):
             load = self._load("query", f"own_query + {shader.value(row)}", block, self.depth)
-            shader.line(f"tiles[strip + {shader.value(row * pitch + block)}] = {load};")
+            shader.line(f"tiles[strip + {shader.value(row * pitch + block + self.queries_at)}] = {load};")
         shader.line("subgroupBarrier();")
+        if self.tiling.holds_queries:
+            self._load_queries()
+
+    def _load_queries(self) -> None:
         for k in range(0, 8 * self.key_tile.blocks, self.unit.depth):
-            self.fragments.load(f"query{k}", "A", f"strip + {k // 8}", pitch)
+            self.fragments.load(f"query{k}", "A", f"strip + {self.queries_at + k // 8}", self.strip.pitch)
 
     def _shares(self) -> list[tuple[str, str, ir.Expr, ir.Expr, Tile]]:
         """For each block that a thread copies: its variable, its operand, its line and place there, and its tile."""
@@ -145,6 +155,8 @@ class _Writer(AttentionWriter):
             shader.line(f"tiles[{shader.value(line * tile.pitch + block + tile.start)}] = {value};")
         shader.line("barrier();")
         self._fetch(f"first_key + {self.tiling.keys}")
+        if not self.tiling.holds_queries:
+            self._load_queries()
         for first in range(0, self.tiling.keys, unit.columns):
             fragments.zero(f"products{first}")
             for k in range(0, 8 * keys.blocks, unit.depth):

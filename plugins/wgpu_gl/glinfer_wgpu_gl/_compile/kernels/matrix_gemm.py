@@ -12,18 +12,18 @@ from glinfer_wgpu_gl._compile.kernels.gemm_writer import GemmWriter
 from glinfer_wgpu_gl._compile.kernels.tilings import MatrixTiling
 from glinfer_wgpu_gl._compile.kernels.workgroup import is_contiguous, places_in_tile
 from glinfer_wgpu_gl._compile.shader import Launch
-from glinfer_wgpu_gl._target import Features
+from glinfer_wgpu_gl._target import Target
 
 
-def launch(step: Step, tiling: MatrixTiling, features: Features) -> Launch:
-    return _Writer(step, tiling, features).launch()
+def launch(step: Step, tiling: MatrixTiling, target: Target) -> Launch:
+    return _Writer(step, tiling, target).launch()
 
 
 class _Writer(GemmWriter):
-    def __init__(self, step: Step, tiling: MatrixTiling, features: Features) -> None:
-        self.lanes, self.tiling = features.subgroup_size, tiling
+    def __init__(self, step: Step, tiling: MatrixTiling, target: Target) -> None:
+        self.lanes, self.tiling = target.features.subgroup_size, tiling
         super().__init__(step, tiling, tiling.subgroups * self.lanes)
-        self.fragments = Fragments(self.shader, features, "int8" if self.has_bytes else "float16")
+        self.fragments = Fragments(self.shader, target.features, "int8" if self.has_bytes else "float16")
         self.per_block = each = 16 if self.has_bytes else 8
         self.turn_depth = tiling.depth * each // 8
         self.turns = ir.maximum(ir.ceil_div(self.depth, self.turn_depth), 1)
@@ -32,6 +32,8 @@ class _Writer(GemmWriter):
         self.converts = element.op != "load"
         #: Whether a line of B's tile is a column, and not a level of the depth.
         self.b_by_columns = self.has_bytes or (bool(k.args) and is_contiguous(element, k))
+        #: AMD's compiler would hoist the address of each element of such fragments out of the loop, and spill them.
+        self.hides_places = target.limits.has_a_register_budget and not self.b_by_columns
         unit = self.fragments.shape
         #: A fragment starts at a block. If it is only 8 bytes deep, each block that is fetched is spread over two.
         self.spread = max(each // unit.depth, 1)
@@ -132,6 +134,7 @@ class _Writer(GemmWriter):
                         place = f"own_column * {b.pitch} + {b.start + j * unit.columns * b.pitch + k // each}"
                     else:
                         place = f"own_column / {each} + {b.start + k * b.pitch + j * unit.columns // each}"
+                    place += " + (turn & int(opaque_zero()))" * self.hides_places
                     fragments.load(f"b{j}", "B", place, b.pitch, by_columns=self.b_by_columns)
                 for i in self.down:
                     fragments.load(

@@ -43,7 +43,7 @@ def product(a: Tensor, b: Tensor, target: Target, *, rows_first: bool = False) -
     least, most = (Problem(*map(ir.current if is_tuning else end, sizes)) for end in (ir.lower_bound, ir.upper_bound))
     on_units = _suits_matrix_units(a, b, target)
     if ir.upper_bound(columns) > _VECTOR_ROWS:
-        b = _packed_bytes(b, target, on_units) if a.dtype in BYTES else packed(b)
+        b = _packed_bytes(b, target, on_units) if a.dtype in BYTES else packed(b, by_columns(a, b, target))
     if gemv.suits(b) and most.rows <= gemv.MOST_ROWS:
         return gemv.product(a, b)
     is_thin = min(most.rows, most.columns) <= _VECTOR_ROWS or ir.product(most) <= _TINY_FLOPS
@@ -167,10 +167,17 @@ def _split(a: Tensor, b: Tensor, tiling: AnyTiling, problem: Problem) -> Tensor:
     return T.map(shape, lambda *i: functools.reduce(operator.add, (partial[(n, *i)] for n in range(splits))))
 
 
-def packed(weights: Tensor) -> Tensor:
-    """Constant weights stored row-major, with rows padded to whole vectors. Other tensors are returned unchanged."""
+def by_columns(a: Tensor, b: Tensor, target: Target) -> bool:
+    """Whether a product's weights should lie column by column. AMD's matrix units gather others element by element."""
+    return target.limits.has_a_register_budget and _suits_matrix_units(a, b, target)
+
+
+def packed(weights: Tensor, by_columns: bool = False) -> Tensor:
+    """Constant weights stored with their lines padded to whole vectors. Other tensors are returned unchanged."""
     if weights.depends != Depends.NOTHING or not _is_plain(weights):
         return weights
+    if by_columns:
+        return T.move_axis(packed(T.move_axis(weights, -2, -1)), -1, -2)
     columns = int(weights.shape[-1])
     if columns % 4 == 0:
         return T.stored(weights)
@@ -190,10 +197,10 @@ def _packed_bytes(weights: Tensor, target: Target, on_matrix_units: bool) -> Ten
     return T.map(weights.shape, lambda *i: words[(*i[:-2], i[-2] // 4, i[-1], i[-2] % 4)])
 
 
-def packed_in_any_type(weights: Tensor) -> Tensor:
+def packed_in_any_type(weights: Tensor, by_columns: bool = False) -> Tensor:
     """Like `packed`, but quantized weights are rearranged too. They stay quantized until a kernel loads them."""
     if weights.depends != Depends.NOTHING or _is_plain(weights):
-        return packed(weights)
+        return packed(weights, by_columns)
     axes = ir.variables(weights.shape)
     body = _rearranged(weights[axes], weights, axes)
     return T.map(weights.shape, lambda *i: ir.substitute(body, axes, i), weights.dtype)
