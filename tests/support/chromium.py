@@ -14,7 +14,7 @@ RENDERERS = {
     ],
     "gpu": [
         *("--use-angle=vulkan", "--enable-features=Vulkan", "--disable-vulkan-surface"),
-        *("--enable-gpu", "--ignore-gpu-blocklist"),
+        *("--enable-gpu", "--ignore-gpu-blocklist", "--enable-dawn-features=vulkan_enable_f16_on_nvidia"),
     ],
     "system": ["--use-gl=angle", "--use-angle=gl-egl", "--ignore-gpu-blocklist"],
 }

@@ -129,18 +129,27 @@ def read_graph(proto: onnx.GraphProto, imports: Imports) -> Graph:
     """A graph that is known to be well formed, with its Constant nodes as constants."""
     constants = {tensor.name: read_constant(tensor, imports.storage) for tensor in proto.initializer}
     constants |= {tensor.values.name: read_constant(tensor, imports.storage) for tensor in proto.sparse_initializer}
-    nodes = []
+    nodes, masks = [], dict[str, str]()
     for node in proto.node:
         if (tensor := constant_in(node)) is not None:
             constants[node.output[0]] = read_constant(tensor, imports.storage)
         else:
-            nodes.append(read_node(node, imports))
+            nodes.append(_unless_repeated(read_node(node, imports), masks))
     inputs = tuple(value.name for value in proto.input if value.name not in constants)
     outputs = tuple(value.name for value in proto.output)
     graph = Graph(proto, inputs, outputs, constants, _ordered(nodes, outputs, constants))
     for reader in graph.nodes:
         reader.shared = graph.shared.intersection(reader.inputs)
     return graph
+
+
+def _unless_repeated(node: Node, masks: dict[str, str]) -> Node:
+    """A NonZero of a mask that has had one, as an Identity. Each ends a stage, and PyTorch has one for each x[mask]."""
+    if (node.domain, node.op_type, len(node.inputs), len(node.outputs)) != ("", "NonZero", 1, 1):
+        return node
+    if (first := masks.setdefault(node.inputs[0], node.outputs[0])) == node.outputs[0]:
+        return node
+    return read_node(onnx.helper.make_node("Identity", [first], node.outputs, node.proto.name), node.imports)
 
 
 def read_node(proto: onnx.NodeProto, imports: Imports) -> Node:

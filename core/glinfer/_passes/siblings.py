@@ -84,6 +84,8 @@ def _with_epilogue(product: Tensor, readers: Mapping[Tensor, list[Tensor]], leve
                 break
         elif not is_last(body):
             break
+        elif reader._is_declared and reader.dtype == sibling.result.dtype:  # a reshape of the result
+            sibling.result._is_declared = True
         last = reader
     return sibling
 

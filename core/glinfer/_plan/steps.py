@@ -167,17 +167,20 @@ def _order_of_reads(source: Map | Reduce) -> list[int]:
     if not reads:
         return order
     largest = max(reads, key=lambda load: ir.hint(load.value.size))
-    strides: dict[Expr, float] = {}
-    pending: list[tuple[Expr, float]] = [(ir.flatten(largest.args, largest.value.shape), 1.0)]
+    # An axis that is split, as features are into heads, mostly moves by its remainder's stride.
+    direct: dict[Expr, float] = {}
+    divided: dict[Expr, float] = {}
+    pending = [(ir.flatten(largest.args, largest.value.shape), 1.0, direct)]
     while pending:
-        node, stride = pending.pop()
+        node, stride, found = pending.pop()
         if node.op == "variable":
-            strides[node] = max(stride, strides.get(node, 0))
+            found[node] = max(stride, found.get(node, 0))
         elif node.op == "index":
-            pending += [(term, stride * abs(ir.hint(factor))) for term, factor in ir.terms_of(node)]
+            pending += [(term, stride * abs(ir.hint(factor)), found) for term, factor in ir.terms_of(node)]
         elif node.op in ("index_div", "index_mod", "min", "max") and len(pending) < 64:
             # A quotient moves by less than its stride, but each move is a whole stride.
-            pending += [(arg, stride) for arg in node.args]
+            pending += [(arg, stride, divided if node.op == "index_div" else found) for arg in node.args]
+    strides = divided | direct
     placed = [n for n in order if source.axes[n].args and source.axes[n].args[0] in strides]
     for slot, axis in zip(placed, sorted(placed, key=lambda n: -strides[source.axes[n].args[0]]), strict=True):
         order[slot] = axis

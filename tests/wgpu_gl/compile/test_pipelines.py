@@ -61,6 +61,15 @@ def test_compress(compute_backend, attributes):
     check(compute_backend, f"y = Compress{attributes}(x, c)", {"x": noise(9, 8, 7), "c": noise(7) > 0})
 
 
+def test_one_mask_of_several_tensors_is_counted_once(compute_backend):
+    picks = " ".join(f"n{x} = NonZero(m) t{x} = Transpose(n{x}) y{x} = GatherND({x}, t{x})" for x in "abc")
+    feeds = {name: noise(50, 3, seed=n) for n, name in enumerate("abc")} | {"s": noise(50)}
+    model = make_model(f"m = Greater(s, zero) {picks}", feeds, {"zero": np.float32(0)})
+    with glinfer.InferenceSession(model, compute_backend, host_fallback=False) as session:
+        assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
+        assert session._context.plans_made == 2
+
+
 def test_selection_in_a_branch_whose_condition_is_known(compute_backend):
     body = """y = If(c) <then_branch = a () => (p) { n = NonZero(x) p = Neg(n) },
         else_branch = b () => (q) { q = Shape(x) }>"""

@@ -43,7 +43,9 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
         passes = [[one for one in own if ir.current(one.when)] for own in passes]
     passes = [with_narrowing_copies(own, step.output, formats) for step, own in zip(steps, passes, strict=True)]
     growing = _growing(schedule, passes, formats)
-    caches = dict.fromkeys([*growing, *(y.growth.past for y in schedule.outputs if y.growth and y.tensor in growing)], 0)
+    caches = dict.fromkeys(
+        [*growing, *(y.growth.past for y in schedule.outputs if y.growth and y.tensor in growing)], 0
+    )
     groups = schedule.share_memory(lambda x: formats[x].nbytes(ir.hint(x.size)), lambda x: x if x in caches else None)
     workspaces, sizes = _workspaces(steps, passes)
     reserved: dict[Tensor, Size] = {**sizes, **caches}

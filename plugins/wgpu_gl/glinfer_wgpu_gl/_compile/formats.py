@@ -37,7 +37,8 @@ def choose_formats(
     for step, own in zip(schedule.steps, passes, strict=True):
         formats |= {one.output: Format.wide(one.output.dtype) for one in own if one.output is not step.output}
         # The typical variant decides, so that a Program for some sizes rounds as the one for all sizes does.
-        typical = [one for one in own if one.output is step.output and is_typical(one.when)]
+        last = [one for one in own if one.output is step.output]
+        typical = [one for one in last if is_typical(one.when)] or last * (step.output.dtype in BYTES)
         in_quads = bool(typical) and writes_only_quads(typical[0].launch.writes)
         wanted = HALF if step.output in narrow and step.output.dtype == dtypes.FLOAT32 else None
         wanted = Format(step.output.dtype) if step.output.dtype in BYTES else wanted

@@ -45,7 +45,9 @@ def _rows_of(step: Step) -> ir.Tensor | None:
         return None
     stored: ir.Tensor = element.value
     has_its_rows = ir.same_size(stored.size, source.a.size) and ir.same_size(stored.shape[-1], source.a.shape[-1])
-    return stored if has_its_rows and ir.flatten(element.args, stored.shape) is ir.flatten(index, source.a.shape) else None
+    return (
+        stored if has_its_rows and ir.flatten(element.args, stored.shape) is ir.flatten(index, source.a.shape) else None
+    )
 
 
 def _build_norm(step: Step, device: Any) -> Work:

@@ -8,6 +8,8 @@ const UNIFORM_ALIGNMENT = 256;
 // A shader's uniforms begin with a zero, and the number of the dispatch's first workgroup.
 const COMMON_UNIFORMS = 2;
 const MOST_GROUPS = 65535;
+// It shadows the built-in function, which on Direct3D always rounds towards zero.
+const NATIVE_HALVES = "enable f16; fn pack2x16float(x: vec2f) -> u32 { return bitcast<u32>(vec2h(x)); } ";
 
 class Executor {
   errors = [];
@@ -74,7 +76,8 @@ class Executor {
     });
     const groupLayout = device.createBindGroupLayout({ entries });
     const layout = device.createPipelineLayout({ bindGroupLayouts: [groupLayout] });
-    const module = device.createShaderModule({ code });
+    const isNative = device.features.has("shader-f16") && code.includes("(pack2x16float(");
+    const module = device.createShaderModule({ code: isNative ? NATIVE_HALVES + code : code });
     try {
       return { groupLayout, pipeline: await device.createComputePipelineAsync({ layout, compute: { module } }) };
     } catch (cause) {
@@ -263,5 +266,7 @@ export default async function open({ variants, shaders }) {
     const listed = lacking(variants.at(-1)).map(([name, least]) => `${name} of ${least}`);
     throw new Error(`this WebGPU adapter is too small for the model, which needs ${listed.join(" and ")}`);
   }
-  return new Executor(await adapter.requestDevice({ requiredLimits: variant.needs.limits }), variant, shaders);
+  const requiredFeatures = ["shader-f16"].filter((name) => adapter.features.has(name));
+  const device = await adapter.requestDevice({ requiredLimits: variant.needs.limits, requiredFeatures });
+  return new Executor(device, variant, shaders);
 }
