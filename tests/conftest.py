@@ -3,6 +3,7 @@
 Without that variable, most run on `numpy` and `vulkan`, and are shared out among the others, since a software renderer
 is slow to compile.
 With GLINFER_TEST_LIMITS=least, every device has only what WebGPU, OpenGL ES 3.1 or WebGL 1 promises.
+With GLINFER_TEST_MATRIX_UNITS=1, `vulkan` must have matrix units, and uses them wherever it may.
 With GLINFER_TEST_SOAK=1, the tests of memory, growth and mutated models take their full sizes, and slow tests run.
 """
 
@@ -65,21 +66,22 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def least_limits():
-    def open_lowered(backend, options, open_device=devices._open):
+def forced_options():
+    def open_forced(backend, options, open_device=devices._open):
         least, given = LEAST_LIMITS.get(backend.name), options.get("limits", {})
-        if least and isinstance(given, dict):
+        if backend.name == "vulkan" and os.environ.get("GLINFER_TEST_MATRIX_UNITS"):
+            options = {"matrix_units": True, **options}
+        if AT_LEAST_LIMITS and least and isinstance(given, dict):
             options = {**options, "limits": given | {name: min(n, given.get(name, n)) for name, n in least.items()}}
         return open_device(backend, options)
 
     with pytest.MonkeyPatch.context() as patch:
-        if AT_LEAST_LIMITS:
-            patch.setattr(devices, "_open", open_lowered)
-            if "wgpu" in BACKENDS and importlib.util.find_spec("wgpu"):
-                from wgpu.backends.wgpu_native import GPUAdapter
+        patch.setattr(devices, "_open", open_forced)
+        if AT_LEAST_LIMITS and "wgpu" in BACKENDS and importlib.util.find_spec("wgpu"):
+            from wgpu.backends.wgpu_native import GPUAdapter
 
-                lowered = functools.partialmethod(GPUAdapter.request_device_sync, required_limits=ENFORCED_BY_WGPU)
-                patch.setattr(GPUAdapter, "request_device_sync", lowered)
+            lowered = functools.partialmethod(GPUAdapter.request_device_sync, required_limits=ENFORCED_BY_WGPU)
+            patch.setattr(GPUAdapter, "request_device_sync", lowered)
         yield
 
 

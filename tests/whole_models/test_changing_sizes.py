@@ -180,6 +180,7 @@ def test_the_command_fills_the_plan_cache(compute_backend, tmp_path, monkeypatch
         return subprocess.run([sys.executable, "-m", "glinfer", *command], capture_output=True, text=True, timeout=300)
 
     onnx.save(DETECTOR, tmp_path / "m.onnx")
+    monkeypatch.delenv("GLINFER_TEST_MATRIX_UNITS", raising=False)  # the command does not force them
     monkeypatch.setenv("GLINFER_CACHE_DIR", str(tmp_path / "m.onnx"))
     assert "nothing was stored: cannot write" in prepare(compute_backend).stderr
     monkeypatch.setenv("GLINFER_CACHE_DIR", str(tmp_path))

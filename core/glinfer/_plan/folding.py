@@ -45,9 +45,7 @@ class Folded(Recipe):
 
 
 class FoldingPolicy:
-    """Folds unless that would make weights larger, as it would quantized ones, spell out a broadcast, or undo the layout
-    that a kernel asked for.
-    """
+    """Folds unless that would widen quantized weights, spell out a broadcast, or undo a kernel's layout."""
 
     def __init__(self) -> None:
         self._types: dict[Tensor, dtypes.DType] = {}

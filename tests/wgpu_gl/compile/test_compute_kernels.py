@@ -172,13 +172,13 @@ def test_a_grouped_convolution_is_one_step_with_its_activation(compute_backend):
 def test_quantized_weights_are_never_widened_in_memory(compute_backend, body):
     random = np.random.default_rng(0)
     w, zeros = (random.integers(0, 256, shape, np.uint8) for shape in ((64, 16, 3, 3), 64))
-    constants = {"w": w, "scales": noise(64), "zeros": zeros, "zero": np.uint8(7), "matrix": np.int64([9, -1])}
-    feeds = {"x": noise(1, 16, 7, 9), "bytes": random.integers(0, 256, (1, 16, 7, 9), np.uint8)}
+    constants = {"w": w, "scales": noise(64), "zeros": zeros, "zero": np.uint8(7), "matrix": np.int64([12, -1])}
+    feeds = {"x": noise(1, 16, 7, 9), "bytes": random.integers(0, 256, (1, 16, 7, 12), np.uint8)}
     model = make_model(body, feeds, constants)
     got, plan = run(compute_backend, model, [feeds], limits=LARGE_GPU)
     assert_close(got, onnxruntime_run(model, feeds))
     assert all(step.output.size != w.size for step in plan.schedule.steps)
-    stored = [x for x in plan.schedule.constants if x.shape != (1024,)]  # but for the sum of each column
+    stored = [x for x in plan.schedule.constants if x.shape != (768,)]  # but for the sum of each column
     assert sum(x.size * x.source.dtype.itemsize for x in stored) < 1.1 * w.size
     uses = [access.uses for launch in launches_of(plan) for x, access in launch.reads.items() if x.size == w.size]
     assert uses and not any("at" in one for one in uses)

@@ -160,6 +160,7 @@ def test_the_units_are_tried_once_and_lose_if_they_are_slow_or_wrong(error, seco
         return np.ones(3) + error * matrix_units, seconds if matrix_units else 1
 
     monkeypatch.setenv("GLINFER_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("GLINFER_TEST_MATRIX_UNITS", raising=False)
     model = make_model("y = MatMul(a, a)", {"a": halves(40, 40)})
     with glinfer.InferenceSession(model, "vulkan") as session:
         driver = session._context.device.driver
@@ -176,6 +177,7 @@ def test_the_units_are_tried_once_and_lose_if_they_are_slow_or_wrong(error, seco
 def test_the_trial_itself_finds_the_units_right(monkeypatch):
     monkeypatch.setattr(_matrix_units, "_ROWS", 64)
     monkeypatch.setattr(_matrix_units, "_SIDE", 64)
+    monkeypatch.setattr(_matrix_units, "_PRODUCTS", 1)
     with glinfer.InferenceSession(make_model("y = Neg(x)", {"x": noise(1)}), "vulkan") as session:
         for shape in session._context.device.driver.features.matrices:
             assert _matrix_units._verdict(session.device, shape) in ("in use", "not used, since they are slower")

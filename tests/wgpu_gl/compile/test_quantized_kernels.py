@@ -1,5 +1,7 @@
 """The GEMV for quantized weights, and products of bytes."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -95,6 +97,21 @@ def test_a_convolution_of_bytes_is_padded_with_its_zero_point(compute_backend, a
     weights = {"w": levels(16, channels, 3, 3), "zw": np.uint8(120)} | ({} if is_fed else zero)
     model = make_model(f"y = ConvInteger<{attributes}>(x, w, zx, zw)", feeds, weights)
     assert_close(run(compute_backend, model, [feeds])[0], onnxruntime_run(model, feeds))
+
+
+def test_matrix_units_get_whole_blocks_of_bytes_from_memory():
+    from glinfer_wgpu_gl._target import Features, MatrixShape
+    from support.named_gpus import planned_shaders, target_of
+
+    features = Features(32, True, (MatrixShape("int8", 16, 16, 32),))
+    target = dataclasses.replace(target_of("NVIDIA", "GeForce", "discrete"), dialect="vulkan", features=features)
+    body = "p = QLinearMatMul(x, s, z, w, s, wz, s, z) y = MatMulInteger(p, w)"
+    weights = {"w": levels(256, 256, dtype=np.int8), "s": np.float32(0.1), "z": np.uint8(9), "wz": np.int8(0)}
+    model = make_model(body, {"x": ("uint8", ["rows", 256])}, weights)
+    for rows in (40, 9000):
+        shaders = planned_shaders(target, model, [{"x": levels(rows, 256)}])
+        *_, last = (source for source in shaders if "coopMatMulAdd" in source)
+        assert all(f"return source{n}_block(i);" in last for n in (0, 1))
 
 
 def test_a_quantize_dequantize_network_multiplies_bytes(compute_backend):

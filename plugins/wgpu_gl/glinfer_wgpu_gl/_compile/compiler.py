@@ -32,8 +32,7 @@ from glinfer_wgpu_gl._target import Target
 
 def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Program:
     """`device` is only passed on to the kernels, as other projects' kernels expect one."""
-    if target.stores_halves:
-        schedule = _with_exact_layers(schedule)
+    schedule = _with_exact_layers(schedule, target)
     halves = allowed_halves(schedule, target)
     schedule = with_fused_norms(schedule, target, device)
     steps = schedule.steps
@@ -119,13 +118,15 @@ def _growths(schedule: Schedule, growing: set[Tensor], numbers: Mapping[Tensor, 
             yield Growth(inputs[growth.past], position, flags)
 
 
-def _with_exact_layers(schedule: Schedule) -> Schedule:
-    """Keep off the matrix units those products of float32 that may carry coordinates or angles."""
-    exact = full_precision_layers(schedule)
+def _with_exact_layers(schedule: Schedule, target: Target) -> Schedule:
+    """Keep off the matrix units those products of float32 that may not be narrowed, or may carry coordinates."""
+    exact = full_precision_layers(schedule) if target.stores_halves else set(schedule.steps)
 
     def settled(step: Step) -> Step:
         gemm = step.primitive
-        if step not in exact or not isinstance(gemm, AnySizeGemm) or dtypes.FLOAT32 not in (gemm.a.dtype, gemm.b.dtype):
+        if step not in exact or not isinstance(gemm, AnySizeGemm) or not gemm.on_matrix_units:
+            return step
+        if dtypes.FLOAT32 not in (gemm.a.dtype, gemm.b.dtype):
             return step
         return dataclasses.replace(step, primitive=dataclasses.replace(gemm, on_matrix_units=False))
 
