@@ -15,6 +15,10 @@ def sources_of(plan):
     return "".join(shader.source for shader in plan.stage.plan.program.shaders)
 
 
+def dispatches_of(plan, feeds):
+    return np.count_nonzero(evaluator(x.groups for x in plan.stage.plan.program.dispatches)(*plan.match(feeds), 1))
+
+
 @pytest.mark.parametrize(
     ("bits", "block", "zeros", "depth", "limits"),
     [
@@ -60,9 +64,22 @@ def test_a_gemv_of_one_row_does_the_norm_before_it(compute_backend, norm, depth,
     for lengths, steps in (([1], 1), ([1, 3], 2), ([3, 1], 1)):
         all_feeds = [{"x": noise(1, n, depth) + 2} for n in lengths]
         got, plan = run(compute_backend, model, all_feeds, limits=limits)
-        counts = evaluator(x.groups for x in plan.stage.plan.program.dispatches)(*plan.match(all_feeds[-1]), 1)
-        assert np.count_nonzero(counts) == steps
+        assert dispatches_of(plan, all_feeds[-1]) == steps
         assert_close(got[-1:], onnxruntime_run(model, all_feeds[-1]))
+
+
+@pytest.mark.parametrize(("width", "limits"), [(44, {}), (100, LARGE_GPU)])
+@pytest.mark.parametrize("norm", ["Identity(x)", "SimplifiedLayerNormalization(x, g)"])
+def test_a_gemv_of_one_row_does_the_gate_after_it(compute_backend, norm, width, limits):
+    weights = {"w": levels(2 * width, 35, 16), "s": noise(70 * width) / 100, "g": noise(1120), "b": noise(2 * width)}
+    body = f"""t = {norm} p = com.microsoft.MatMulNBits<K=1120, N={2 * width}, bits=4, block_size=32>(t, w, s)
+        q = Add(p, b) u, v = Split<axis=-1, num_outputs=2>(q) r = Sigmoid(v) h = Mul(r, u) y = Mul(h, v)"""
+    for size, lengths in (("n", [3, 1]), ("n", [1, 3]), (1, [1])):
+        model = make_model(body, {"x": ("float32", [1, size, 1120])}, weights)
+        all_feeds = [{"x": noise(1, n, 1120)} for n in lengths]
+        got, plan = run(compute_backend, model, all_feeds, limits=limits)
+        assert (dispatches_of(plan, all_feeds[-1]) == 1) == (lengths[-1] == 1)
+        assert_close(got, [y for feeds in all_feeds for y in onnxruntime_run(model, feeds)])
 
 
 def test_gemv_of_signed_weights_in_a_dequantize_node(compute_backend):

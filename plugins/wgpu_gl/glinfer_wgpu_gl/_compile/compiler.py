@@ -10,7 +10,7 @@ from glinfer.ir import Constant, Size, Tensor
 from glinfer.program import Formula
 from glinfer_wgpu_gl._compile.dialects import PRINTERS
 from glinfer_wgpu_gl._compile.formats import allowed_halves, choose_formats, with_narrowing_copies
-from glinfer_wgpu_gl._compile.fused_norms import with_fused_norms
+from glinfer_wgpu_gl._compile.gemv_fusion import with_fused_gemvs
 from glinfer_wgpu_gl._compile.kernels.tilings import AnySizeGemm, Gemm, MatrixTiling, problem_key
 from glinfer_wgpu_gl._compile.launches import Pass, build_passes
 from glinfer_wgpu_gl._compile.linking import Linker, Module
@@ -34,7 +34,7 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
     """`device` is only passed on to the kernels, as other projects' kernels expect one."""
     schedule = _with_exact_layers(schedule, target)
     halves = allowed_halves(schedule, target)
-    schedule = with_fused_norms(schedule, target, device)
+    schedule = with_fused_gemvs(schedule, target, device)
     steps = schedule.steps
     passes = build_passes(schedule, device, halves)
     formats = choose_formats(schedule, passes, halves, target)

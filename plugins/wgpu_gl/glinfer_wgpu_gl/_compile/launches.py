@@ -9,7 +9,7 @@ from glinfer import ir
 from glinfer.backend import Device, Schedule, Step
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Expr, Primitive, Size, Tensor
-from glinfer_wgpu_gl._compile.kernels.gemv import AfterNorm
+from glinfer_wgpu_gl._compile.gemv_fusion import Fused
 from glinfer_wgpu_gl._compile.shader import Launch
 from glinfer_wgpu_gl._compile.variants import HeadAndTail, Rewritten, Span, Switch, Work
 
@@ -109,7 +109,8 @@ def _structure(step: Step) -> tuple[Hashable, list[Tensor]]:
 def _describe(value: Any, tensors: dict[Tensor, int]) -> Hashable:
     if isinstance(value, Step):
         parts = value.primitive, tuple(value.operands.items()), value.epilogue, value.output
-        return id(value.kernel), _describe((*parts, value.norm if isinstance(value, AfterNorm) else None), tensors)
+        fusion = (value.rows, value.parts) if isinstance(value, Fused) else None
+        return id(value.kernel), _describe((*parts, fusion), tensors)
     if isinstance(value, Tensor):
         return tensors.setdefault(value, len(tensors)), repr(value.shape), value.dtype, repr(value.bounds)
     if isinstance(value, Expr):

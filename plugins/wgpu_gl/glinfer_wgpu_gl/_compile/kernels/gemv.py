@@ -3,17 +3,16 @@
 Teams of threads each take a few of the matrix's columns, and a thread takes 16 bytes of each of those at a time.
 """
 
-import functools
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from glinfer import dtypes, ir
 from glinfer.backend import Step
 from glinfer.ir import Constant, Expr, Primitive, Size, Tensor
-from glinfer_wgpu_gl._compile.kernels.quantized import Quantized, quantized
+from glinfer_wgpu_gl._compile.kernels.quantized import Quantized, quantized, varies_with
 from glinfer_wgpu_gl._compile.kernels.rows import normalize_first_row
 from glinfer_wgpu_gl._compile.kernels.workgroup import largest_workgroup, places_in_tile, power_of_two
-from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader, is_a_run
+from glinfer_wgpu_gl._compile.shader import LANES, Launch, Shader
 from glinfer_wgpu_gl._compile.variants import Ladder, Switch, Work
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._target import Limits, Target
@@ -35,15 +34,10 @@ class QuantizedGemv(Primitive):
         return 2 * self.a.shape[-1]
 
 
-@dataclass(frozen=True, eq=False)
-class AfterNorm(Step):
-    """A product by quantized weights that, when it has one row, computes that row by itself from the step `norm`."""
-
-    norm: Step = field(kw_only=True)
-
-    @functools.cached_property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys((*super().inputs, *self.norm.inputs)))
+def can_gate(step: Step, limits: Limits) -> bool:
+    """Whether a workgroup can take vectors of columns in pairs, one from each half of the matrix."""
+    writer = _Writer(step, 1, limits)
+    return writer.columns % 8 == 0 and writer.teams * writer.each >= 8
 
 
 def has_room_for_a_norm(step: Step, limits: Limits) -> bool:
@@ -63,10 +57,16 @@ def suits(b: Tensor) -> bool:
     bits = Format.narrow(source.dtype).bits
     if bits not in (4, 8) or b.shape[0] * bits % 128 or not dtypes.is_integer(source.dtype):
         return False
-    block = _block_of(parts, ir.variables(b.shape), bits, ir.variable("block", b.shape[0] * bits // 128))
-    words = [block[n : n + 32 // bits] for n in range(0, len(block), 32 // bits)]
-    shares_scales = all(x.scale is word[0].scale and x.zero is word[0].zero for word in words for x in word)
-    return shares_scales and is_a_run([x.level for x in block])
+    per_word, block = 32 // bits, ir.variable("block", b.shape[0] * bits // 128)
+    member, starts = ir.variable("member", per_word), set[Expr]()
+    for within in (word * per_word + member for word in range(4)):
+        k = block * 4 * per_word + within
+        level, *others = (ir.substitute(x, ir.variables(b.shape)[:1], [k]) for x in (*parts[:2], parts.scale))
+        start, remainder = ir.divide(ir.flatten(level.args, level.value.shape), 4 * per_word)
+        starts.add(start)
+        if remainder is not within or any(varies_with(x, member) for x in (start, *others)):
+            return False
+    return len(starts) == 1
 
 
 def can_read(step: Step) -> bool:
@@ -92,9 +92,16 @@ def build(step: Step, target: Target) -> Work:
     )
 
 
+def launch_fused(step: Step, norm: Step | None, gate: Step | None, limits: Limits) -> Launch:
+    """A product of one row, with the norm that gives that row and the Map that combines the result's two halves."""
+    return _Writer(step, 1, limits, norm, gate).launch()
+
+
 class _Writer:
-    def __init__(self, step: Step, rows: int, limits: Limits) -> None:
-        self.step, self.rows = step, rows
+    def __init__(
+        self, step: Step, rows: int, limits: Limits, norm: Step | None = None, gate: Step | None = None
+    ) -> None:
+        self.step, self.rows, self.norm, self.gate = step, rows, norm, gate
         self.depth, self.columns = map(int, step.primitive.b.shape)
         self.axes = ir.variable("k", self.depth), ir.variable("column", self.columns)
         parts = quantized(step.read(step.primitive.b, self.axes))
@@ -107,9 +114,8 @@ class _Writer:
         self.team, self.each = (4, 1) if limits.is_a_cpu else (min(power_of_two(self.blocks), threads), 4)
         self.teams = threads // self.team
         self.groups = -(-self.columns // (self.teams * self.each))
-        self.norm = step.norm if isinstance(step, AfterNorm) and rows == 1 else None
         self.sums = [(row, n) for row in range(rows) for n in range(self.each)]
-        self.shader = Shader(step, threads)
+        self.shader = Shader(gate or step, threads)
 
     def launch(self) -> Launch:
         shader, team, each = self.shader, self.team, self.each
@@ -117,6 +123,8 @@ class _Writer:
         with shader.main(self.groups):
             shader.line(f"int member = thread & {team - 1};")
             shader.line(f"int first = (group * {self.teams} + (thread >> {team.bit_length() - 1}u)) * {each};")
+            if self.gate is not None:
+                shader.line(f"first = (first >> 3u) * 4 + (first & 3) + ((first >> 2u) & 1) * {self.columns // 2};")
             shader.line("\n".join(f"int column{n} = min(first + {n}, {self.columns - 1});" for n in range(each)))
             shader.line("\n".join(f"float sum{row}_{n} = 0.0;" for row, n in self.sums))
             is_one_turn = self.blocks <= team
@@ -221,7 +229,8 @@ class _Writer:
         """Add up each team's sums through shared memory, in two rounds. A thread then stores four results."""
         shader, team, each, threads = self.shader, self.team, self.each, self.threads
         results, parts = self.teams * each, max(team // each, 1)
-        quads, count, all_quads = results // 4, self.step.output.shape[0], -(-self.columns // 4)
+        taken = 4 if self.gate is None else 8
+        quads, count, all_quads = results // taken, self.step.output.shape[0], -(-self.columns // taken)
         shader.shared("sums", "float", results * (team + 1))
         shader.shared("partial", "float", results * parts)
         for row in range(self.rows):
@@ -239,10 +248,30 @@ class _Writer:
             ):
                 own = shader.index("row", str(row), count)
                 quad = shader.index("quad", f"group * {quads} + thread", all_quads)
-                terms = [f"partial[thread * {4 * parts} + {n}]" for n in range(4 * parts)]
-                names = (shader.let("float", _pairwise(terms[n : n + parts])) for n in range(0, 4 * parts, parts))
+                terms = [f"partial[thread * {taken * parts} + {n}]" for n in range(taken * parts)]
+                names = (shader.let("float", _pairwise(terms[n : n + parts])) for n in range(0, taken * parts, parts))
                 totals = [ir.placeholder(name, dtypes.FLOAT32) for name in names]
-                shader.store_quad([(own, quad * 4 + lane) for lane in range(4)], totals)
+                if self.gate is None:
+                    shader.store_quad([(own, quad * 4 + lane) for lane in range(4)], totals)
+                else:
+                    self._store_gated(self.gate, quad, totals)
+
+    def _store_gated(self, gate: Step, quad: Expr, totals: list[Expr]) -> None:
+        product, source, zero = self.step, gate.primitive, ir.as_index(0)
+        indices = [(*[zero] * (gate.output.ndim - 1), quad * 4 + lane) for lane in range(4)]
+
+        def gated(index: tuple[Expr, ...], first: Expr, second: Expr) -> Expr:
+            halves = {index[-1]: first, index[-1] + self.columns // 2: second}
+
+            def computed(node: Expr, _: object) -> Expr | None:
+                if node.value is not product.output:
+                    return None
+                column = ir.flatten(node.args, product.output.shape)
+                return product.result((zero, column), halves[column])
+
+            return ir.transform(ir.substitute(source.body, source.axes, index), computed)
+
+        self.shader.store_quad(indices, list(map(gated, indices, totals[:4], totals[4:])))
 
 
 def _pairwise(terms: list[str]) -> str:
