@@ -67,7 +67,7 @@ HALF_CASES = [
 #: Each beside its float32 form: dynamic quantization, and QDQ.
 INT8_CASES = [Case(*case, form) for case in (("bert_base", 16, 512), ("resnet50", 32, 224)) for form in ("", "int8")]
 START_CASES = [Case("resnet50", 1, 224), Case("detector", 1, 640), Case("minilm_l6", 1, TOKENS)]
-_SIZES = _HEADLINE | {case.network: case.size for case in HALF_CASES}
+_SIZES = _HEADLINE | {case.network: case.size for case in HALF_CASES} | {"image_filter": 640}
 
 
 def module(network: str, attention: str = "sdpa"):
