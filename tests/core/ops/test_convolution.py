@@ -22,6 +22,11 @@ def test_convolutions_in_one_to_three_dimensions(backend):
     )
 
 
+def test_a_last_layer_of_few_results(backend):
+    weights = {"w": noise(3, 12, 3, 3), "bias": noise(3), "v": noise(1, 12, 1, 5)}
+    check(backend, "y1 = Conv<pads=[1,1,1,1]>(x, w, bias) y2 = Conv(x, v)", {"x": noise(2, 12, 9, 11)}, weights)
+
+
 def test_transposed_convolutions(backend):
     body = """
         y1 = ConvTranspose<strides=[8], pads=[4,4]>(a, wa, bias)

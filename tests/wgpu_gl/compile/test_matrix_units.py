@@ -125,6 +125,15 @@ def test_attention(queries, keys, depth, width, limits):
     compare(body, feeds, {"scale": np.float16(0.125)}, tolerance=6e-3, limits=limits)
 
 
+def test_attention_with_queries_enough_for_taller_tiles():
+    """Only a device whose subgroups have twice a fragment's rows can take them."""
+    shapes = {"q": [2, "n", 24], "k": [2, 45, 24], "v": [2, 45, 24]}
+    others = {"k": halves(2, 45, 24, seed=1), "v": halves(2, 45, 24, seed=2)}
+    feeds, inputs = [{"q": halves(2, n, 24)} | others for n in (301, 9)], {x: ("float16", shapes[x]) for x in shapes}
+    body = "t = Transpose<perm=[0,2,1]>(k) p = MatMul(q, t) w = Softmax(p) y = MatMul(w, v)"
+    compare(body, feeds, None, inputs, 6e-3, limits=LARGE_GPU | {"cores": 2})
+
+
 def test_causal_attention_with_a_window():
     feeds = {"q": halves(1, 150, 64), "k": halves(1, 150, 32), "v": halves(1, 150, 32, seed=1)}
     body = """y, yk, yv = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2, local_window_size=50>(

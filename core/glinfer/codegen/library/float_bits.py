@@ -42,6 +42,11 @@ float pow2_float(float n) {
     return uintBitsToFloat(uint(n + 127.0) << 23u);
 }
 
+// The greatest power of two that is not above abs(x). Below the normal floats it is at most the least of them.
+float binade_float(float x) {
+    return uintBitsToFloat(floatBitsToUint(x) & 0x7f800000u);
+}
+
 // floor(log2(abs(x))) for a finite x, and below -149 for zero.
 float exponent_float(float x) {
     uint bits = floatBitsToUint(x) & 0x7fffffffu;

@@ -85,8 +85,8 @@ float round_float(float x) {
 }
 
 float round_float16_float(float x) {
-    float anchor = pow2_float(clamp(exponent_float(x), -14.0, 15.0) + 13.0);
-    float result = (abs(x) < 65520.0) ? snap_float(x, anchor) : copysign_float(infinity_float(), x);
+    float anchor = max(binade_float(x), 6.103515625e-5) * 8192.0;
+    float result = copysign_float((abs(x) < 65520.0) ? (opaque_float(abs(x) + anchor) - anchor) : infinity_float(), x);
     return isnan_float(x) ? x : result;
 }
 

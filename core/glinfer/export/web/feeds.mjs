@@ -3,6 +3,9 @@
 import { isPicture, readPicture } from "./pictures.mjs";
 import { ARRAYS, Value, isBig, isFloat, releaseAll, sizeOf } from "./values.mjs";
 
+// So many floats decide no shape or branch, so the host needs no copy if the executor can take them at once.
+const LARGE = 4096;
+
 /** The value and the executor of each tensor that a run kept on the device. */
 export const KEPT = new WeakMap();
 
@@ -51,6 +54,9 @@ function capture(feed, input, executor, check) {
   if (data.length !== sizeOf(dims) || (feed.dims && `${feed.dims}` !== `${dims}`)) {
     const found = feed.dims ? `${data.length} in [${feed.dims}]` : data.length;
     throw new RangeError(`the input "${name}" takes ${sizeOf(dims)} elements in the shape [${dims}], not ${found}`);
+  }
+  if (executor.upload && type === "float32" && data instanceof Float32Array && data.length >= LARGE) {
+    return new Value(type, dims, undefined, executor.upload(data));
   }
   return new Value(type, dims, copyOf(data, input));
 }

@@ -73,6 +73,10 @@ float exponent_float(float x) {
     return x == 0.0 ? -276.0 : guess + float(abs(x) >= 2.0 * power) - float(abs(x) < power);
 }
 
+float binade_float(float x) {
+    return pow2_float(max(exponent_float(x), -126.0));
+}
+
 float mantissa_float(float x) {
     // In view, a later factor could be applied first, and overflow.
     return opaque_float(scale_float(abs(x), -exponent_float(x)));

@@ -12,7 +12,6 @@ from glinfer import dtypes, ir
 from glinfer.backend import Step
 from glinfer.codegen import Printer
 from glinfer.ir import Expr, Size, Sym, Tensor
-from glinfer_wgpu_gl._compile.shortcuts import ROUNDED_QUOTIENT
 from glinfer_wgpu_gl._compile.storage import as_bytes, as_halves, scalar_type, vector_type
 
 LANES = "xyzw"
@@ -51,8 +50,6 @@ class Launch:
 
 class Shader(Printer):
     """A shader for one step. In `main`, `thread` counts within the workgroup and `group` counts workgroups."""
-
-    library = {**Printer.library, "rounded_quotient": ROUNDED_QUOTIENT}  # noqa: RUF012
 
     def __init__(self, step: Step, threads: int) -> None:
         super().__init__()
@@ -162,8 +159,6 @@ class Shader(Printer):
             return super().code(node, args)
         operand = node.args[0]
         self._is_smooth &= node.op not in _STEPWISE
-        if node.op == "round" and operand.op == "div":
-            return f"rounded_quotient({', '.join(map(self.value, operand.args))})"
         if node.op == "cast" and node.dtype.kind in "iu" and (clipped := _clipped_to_a_byte(operand, node.dtype)):
             x, low, high = map(self.value, clipped)
             return f"{self.type_name(node.dtype)}(isnan_float({x}) ? 0.0 : clamp({x}, {low}, {high}))"

@@ -2,16 +2,6 @@
 
 from glinfer.codegen import Printer
 
-#: Quantizing divides and then rounds. Only a quotient close to a tie needs the exact division.
-ROUNDED_QUOTIENT = """float rounded_quotient(float a, float b) {
-    float rough = a * (1.0 / b);
-    float nearest = floor(rough + 0.5);
-    if ((abs(rough - nearest) < 0.499) && (abs(rough) < 1024.0) && (abs(b) < 1e30) && (abs(b) > 1e-30)) {
-        return copysign_float(nearest, rough);
-    }
-    return round_float(div_float(a, b));
-}"""
-
 #: The device's own functions, which are good to far more bits than a half has.
 _FOR_HALVES = {
     "div_float": "float div_float(float a, float b) {\n    return a / b;\n}",

@@ -8,6 +8,7 @@ const UNIFORM_ALIGNMENT = 256;
 // A shader's uniforms begin with a zero, and the number of the dispatch's first workgroup.
 const COMMON_UNIFORMS = 2;
 const MOST_GROUPS = 65535;
+const POLLING_MS = 8;
 // It shadows the built-in function, which on Direct3D always rounds towards zero.
 const NATIVE_HALVES = "enable f16; fn pack2x16float(x: vec2f) -> u32 { return bitcast<u32>(vec2h(x)); } ";
 
@@ -96,12 +97,15 @@ class Executor {
   }
 
   memoryOf(value) {
-    if (!value.memory) {
-      const words = value.toWords();
-      value.memory = this.storage.memory(words.byteLength);
-      this.write(value.memory.pieces, new Uint8Array(words.buffer, words.byteOffset, words.byteLength), 0);
-    }
-    return value.memory;
+    return (value.memory ??= this.upload(value.toWords()));
+  }
+
+  upload({ buffer, byteOffset, byteLength }) {
+    return this.watched(() => {
+      const memory = this.storage.memory(byteLength);
+      this.write(memory.pieces, new Uint8Array(buffer, byteOffset, byteLength), 0);
+      return memory;
+    });
   }
 
   run(number, at, inputs) {
@@ -208,7 +212,12 @@ class Executor {
     const waits = buffers.map((buffer) => buffer.mapAsync(GPUMapMode.READ));
     if (!waits.length) waits.push(this.device.queue.onSubmittedWorkDone());
     const failures = waits.map((wait) => wait.then(() => null, (error) => error));
-    const errors = (await Promise.all([...this.errors.splice(0), ...failures])).filter(Boolean);
+    const outcomes = Promise.all([...this.errors.splice(0), ...failures]);
+    await this.poll();
+    // Touching new pages takes longer than filling them, so that is done while the device works.
+    const arrays = values.map((value) => new Uint8Array(value.deviceBytes).fill(0));
+    await this.pollUntil(outcomes);
+    const errors = (await outcomes).filter(Boolean);
     if (errors.length) {
       await new Promise((resume) => setTimeout(resume)); // the news of a loss may come just after its effects
       const isFull = errors.some((error) => error instanceof GPUOutOfMemoryError);
@@ -216,7 +225,7 @@ class Executor {
     }
     this.checkAlive();
     values.forEach((value, n) => {
-      const bytes = new Uint8Array(value.deviceBytes);
+      const bytes = arrays[n];
       spansOf(bytes.length, this.pieceBytes).forEach(([start, length], piece) => {
         bytes.set(new Uint8Array(staged[n].pieces[piece].getMappedRange(0, length)), start);
         staged[n].pieces[piece].unmap();
@@ -224,6 +233,18 @@ class Executor {
       staged[n].free();
       value.fromWords(bytes.buffer);
     });
+  }
+
+  /** Chromium looks for finished work when a command comes, and otherwise only on a timer of milliseconds. */
+  poll() {
+    this.device.pushErrorScope("validation");
+    return this.device.popErrorScope().catch(() => {});
+  }
+
+  async pollUntil(promise) {
+    let end = performance.now() + POLLING_MS;
+    promise.then(() => (end = 0));
+    while (performance.now() < end) await Promise.race([promise, this.poll()]);
   }
 
   capture(picture) {

@@ -60,7 +60,7 @@ def _in_tiles(step: Step, target: Target) -> Work:
     if target.narrows(source.q.dtype, source.k.dtype, source.v.dtype) and (
         tiling := matrix_attention.tiling(source, target)
     ):
-        return matrix_attention.launch(step, tiling, target.features)
+        return matrix_attention.build(step, tiling, target)
     lengths, counts = [*range(16, 321, 16), *powers(2, 512, 16384)], powers(2, ir.known_factor(heads), 2 * limits.cores)
     return Switch(
         [Ladder(size, () if limits.is_a_cpu else rungs) for size, rungs in ((heads, counts), (queries, lengths))],

@@ -13,6 +13,8 @@ from glinfer_wgpu_gl._target import Target
 
 #: With fewer results than this in a group, a tile would be mostly empty.
 _THIN_GROUP = 8
+#: From so many channels on, a few results are padded to a vector, since even so thin a tile beats a sum for each.
+_DEEP = 8
 
 
 def rewrite(tensor: Tensor, target: Target) -> Tensor:
@@ -22,6 +24,10 @@ def rewrite(tensor: Tensor, target: Target) -> Tensor:
     if is_thin:
         return T.move_axis(_direct(conv, _channels_last(conv.x)), -1, 1)
     results, pair = conv.weights.shape[0], pair_of_bytes(conv.x, (), conv.weights, (0,))
+    if pair is None and conv.groups == 1 and ir.upper_bound(results) < 4 and ir.hint(conv.weights.shape[1]) >= _DEEP:
+        padded = T.map((4, *conv.weights.shape[1:]), lambda *i: T.load_or(conv.weights, i, 0), conv.weights.dtype)
+        wider = Tensor(T.replaced(tensor.shape, 1, 4), tensor.dtype, dataclasses.replace(conv, weights=padded))
+        return T.narrow(rewrite(wider, target), 1, 0, results)
     if pair is None:
         patches, weights = _matrices(conv, _channels_last(conv.x), conv.weights, 0)
         weights = products.packed_in_any_type(weights, products.by_columns(patches, weights, target))

@@ -17,6 +17,9 @@ from glinfer_wgpu_gl._target import Target
 
 #: Float32 sums of so many products of signed bytes are exact, and most GPUs multiply floats faster than integers.
 EXACT_IN_FLOATS = 1024
+#: These take an instruction or a few. An epilogue with any other is printed for some of a thread's sums, in a loop.
+_SHORT_OPERATIONS = frozenset({"load", "cast", "add", "sub", "mul", "neg", "abs", "min", "max", "where"})
+_QUADS_IN_A_TURN = 4
 
 
 class _Share(NamedTuple):
@@ -109,8 +112,16 @@ class _Writer(GemmWriter):
         return code if self.tile_vector == self.vector else self.shader.let(self.vector, f"{self.vector}({code})")
 
     def _finish(self) -> None:
-        quads = [f"first_quad + across + {j * self.across}" for j in range(self.tiling.thread_columns // 4)]
-        self.finish([(self._as_sums(f"sum{i}_{j}"), self._row(i), quads[j]) for i, j in self.sums])
+        per_row, names = self.tiling.thread_columns // 4, [f"sum{i}_{j}" for i, j in self.sums]
+        each = _QUADS_IN_A_TURN if self._has_long_epilogue() else len(names)
+        with self.in_turns([names[n : n + each] for n in range(0, len(names), each)]) as (turn, own):
+            rows = [self._row(i if turn == "0" else f"{turn} * {each // per_row} + {i}") for i, _ in self.sums]
+            quads = [f"first_quad + across + {j * self.across}" for _, j in self.sums]
+            self.finish(list(zip(map(self._as_sums, own), rows, quads, strict=False)))
+
+    def _has_long_epilogue(self) -> bool:
+        nodes = ir.walk(self.step.epilogue.body) if self.step.epilogue else ()
+        return any(node.args and node.dtype.kind == "f" and node.op not in _SHORT_OPERATIONS for node in nodes)
 
     def _shares(self) -> list[_Share]:
         shader, tiling = self.shader, self.tiling

@@ -1,6 +1,7 @@
 """What the GEMM kernels share: the grid of tiles, the operands' elements, and the epilogue."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 
 from glinfer import dtypes, ir
@@ -36,7 +37,7 @@ class GemmWriter:
         loads = ir.loads(step.epilogue.body) if step.epilogue else []
         has_residual = any(ir.hint(load.value.size) >= ir.hint(step.output.size) for load in loads)
         #: Whether the epilogue is a function of its own, `complete`, so that all its loads can precede the stores.
-        self.loads_first = has_residual and step.output.dtype == self.dtype
+        self.loads_first = has_residual and step.output.dtype.kind != "b" and step.output.dtype.itemsize <= 4
 
     def a_at(self, row: Expr, k: Expr) -> Expr:
         return self._within_depth(self.source.a, (row, k), k)
@@ -62,6 +63,20 @@ class GemmWriter:
             shader.line(f"int first_quad = {shader.value(tile_column * self.tile_quads)};")
             yield
 
+    @contextlib.contextmanager
+    def in_turns(self, groups: Sequence[Sequence[str]]) -> Iterator[tuple[str, Sequence[str]]]:
+        """A loop over groups of variables. Gives code for the turn, and the variables through which each group passes.
+
+        A thread runs its epilogue once, so unrolled it spends more time on fetching the code than on running it.
+        """
+        if len(groups) == 1:
+            yield "0", groups[0]
+            return
+        with self.shader.block(f"for (int part = 0; part < {len(groups)} + int(opaque_zero()); part++)"):
+            yield "part", groups[0]
+            for earlier, later in itertools.pairwise(groups):
+                self.shader.line("\n".join(f"{a} = {b};" for a, b in zip(earlier, later, strict=True)))
+
     def finish(self, sums: Sequence[tuple[str, str, str]], *, repeats_the_edge: bool = True) -> None:
         """Store vectors of sums, each given as a variable and the code for its row and its quad.
 
@@ -69,7 +84,8 @@ class GemmWriter:
         """
         if self.loads_first:
             self.shader.line("// A compiler may not move a load above a store, and each would then wait in turn.")
-            self.shader.line("\n".join(f"{name} = complete(batch, {row}, {quad}, {name});" for name, row, quad in sums))
+            kind = vector_type(self.step.output.dtype) or ""
+            sums = [(self.shader.let(kind, f"complete(batch, {y}, {x}, {name})"), y, x) for name, y, x in sums]
         is_safe = repeats_the_edge or ir.known_factor(self.quads) % self.tile_quads == 0
         for name, row, quad in sums:
             inside = f"{quad} < {self.shader.size(self.quads)}"
@@ -87,12 +103,11 @@ class GemmWriter:
 
     def _define_finish(self) -> None:
         """Print `finish`, which stores a vector of sums, and `complete`, for an epilogue that loads a residual."""
-        shader, vector = self.shader, self.vector
-        sums = lanes_of("sum", self.dtype)
+        shader, output = self.shader, self.step.output.dtype
 
         @contextlib.contextmanager
-        def function(start: str) -> Iterator[list[tuple[Expr, ...]]]:
-            with shader.block(f"{start}(int batch, int any_row, int any_quad, {vector} sum)"):
+        def function(start: str, given: dtypes.DType) -> Iterator[list[tuple[Expr, ...]]]:
+            with shader.block(f"{start}(int batch, int any_row, int any_quad, {vector_type(given)} sum)"):
                 # Past the edge a thread has computed the last row or column again, so it can store without a branch.
                 row = shader.index("row", self.clamped("any_row", self.rows, self.tile_rows), self.rows)
                 quad = shader.index("quad", self.clamped("any_quad", self.quads, self.tile_quads), self.quads)
@@ -101,7 +116,8 @@ class GemmWriter:
             shader.line("")
 
         if self.loads_first:
-            with function(f"{vector} complete") as indices:
-                shader.line(f"return {shader.quad(list(map(self.step.result, indices, sums)))};")
-        with function("void finish") as indices:
-            (shader.put_quad if self.loads_first else shader.store_quad)(indices, sums)
+            with function(f"{vector_type(output)} complete", self.dtype) as indices:
+                shader.line(f"return {shader.quad(list(map(self.step.result, indices, lanes_of('sum', self.dtype))))};")
+        given = output if self.loads_first else self.dtype
+        with function("void finish", given) as indices:
+            (shader.put_quad if self.loads_first else shader.store_quad)(indices, lanes_of("sum", given))

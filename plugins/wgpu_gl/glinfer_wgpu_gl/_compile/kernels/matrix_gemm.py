@@ -151,14 +151,13 @@ class _Writer(GemmWriter):
         shader.line(f"int strip = int(gl_SubgroupID) * {strip.end};\nint lane = int(gl_SubgroupInvocationID);")
         places = [(shader.value(y), shader.value(x)) for y, x in places_in_tile(unit.rows, quads, self.lanes, "lane")]
         convert = "ivec4" if self.has_bytes else "uintBitsToFloat"
-        for i in self.down:
-            with shader.block(""):
-                for j in self.across:
-                    self.fragments.store(f"sum{i}_{j}", f"strip + {j * unit.columns // 4}", strip.pitch)
-                shader.line("subgroupBarrier();")
-                for n, (y, x) in enumerate(places):
-                    shader.line(f"{self.vector} quad{n} = {convert}(tiles[strip + {y} * {strip.pitch} + {x}]);")
-                shader.line("subgroupBarrier();")
-                first_row, first_quad = f"first_row + own_row + {i * unit.rows}", "first_quad + own_column / 4"
-                sums = [(f"quad{n}", f"{first_row} + {y}", f"{first_quad} + {x}") for n, (y, x) in enumerate(places)]
-                self.finish(sums, repeats_the_edge=False)
+        with self.in_turns([[f"sum{i}_{j}" for j in self.across] for i in self.down]) as (turn, fragments):
+            for j, name in enumerate(fragments):
+                self.fragments.store(name, f"strip + {j * unit.columns // 4}", strip.pitch)
+            shader.line("subgroupBarrier();")
+            for n, (y, x) in enumerate(places):
+                shader.line(f"{self.vector} quad{n} = {convert}(tiles[strip + {y} * {strip.pitch} + {x}]);")
+            shader.line("subgroupBarrier();")
+            first_row, first_quad = f"first_row + own_row + {turn} * {unit.rows}", "first_quad + own_column / 4"
+            sums = [(f"quad{n}", f"{first_row} + {y}", f"{first_quad} + {x}") for n, (y, x) in enumerate(places)]
+            self.finish(sums, repeats_the_edge=False)

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -54,9 +55,13 @@ def new_command_buffer(device: Device, pool: int) -> int:
 
 
 class Queue:
-    """The device's one queue. Submissions are numbered from 1, and are waited for in order."""
+    """The device's one queue. Submissions are numbered from 1, and are waited for in order.
 
-    def __init__(self, device: Device, family: int) -> None:
+    A wait polls for `polling_seconds` before it sleeps, since a thread takes a tenth of a millisecond or more to wake.
+    """
+
+    def __init__(self, device: Device, family: int, polling_seconds: float) -> None:
+        self._polling_seconds = polling_seconds
         self._device, self._handle, self.family = device, ctypes.c_void_p(), family
         device.GetDeviceQueue(device.handle, family, 0, ctypes.byref(self._handle))
         settings = vk.CommandPoolCreateInfo(flags=vk.POOL_RESET_COMMAND_BUFFER, queueFamilyIndex=family)
@@ -91,11 +96,12 @@ class Queue:
 
     def wait(self, submission: int | None = None) -> None:
         """Wait for the submissions up to one, or for all."""
-        device = self._device
+        device, polls_until = self._device, time.perf_counter() + self._polling_seconds
         while len(self._running) > (0 if submission is None else self._count - submission):
             fence = ctypes.byref(self._running[0][0])
-            while (result := device.WaitForFences(device.handle, 1, fence, 1, _WAIT_NANOSECONDS)) == vk.TIMEOUT:
-                pass
+            timeout = 0
+            while (result := device.WaitForFences(device.handle, 1, fence, 1, timeout)) == vk.TIMEOUT:
+                timeout = _WAIT_NANOSECONDS * (time.perf_counter() >= polls_until)
             device.check(result, _DOING)
             device.check(device.ResetFences(device.handle, 1, fence), _DOING)
             finished, own = self._running.popleft()

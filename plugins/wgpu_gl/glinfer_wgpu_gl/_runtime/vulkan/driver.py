@@ -22,6 +22,8 @@ from glinfer_wgpu_gl._runtime.vulkan.transfers import Transfers
 
 #: For each executable. It needs one for each choice of its kernels' variants, and of places to cut long work.
 _RECORDINGS_KEPT = 8
+#: Only for a discrete GPU. On any other, a busy core takes power or time from the device.
+_POLLING_SECONDS = 0.01
 
 
 class VulkanDriver(Driver):
@@ -34,7 +36,7 @@ class VulkanDriver(Driver):
         self._allocator = allocator.Allocator(self.device, adapter.memory)
         self._home = allocator.ON_DEVICE if self.info.kind == "discrete" else allocator.UNIFIED
         self._pipelines = Pipelines(self, self.device, adapter.rebinds)
-        queue = Queue(self.device, adapter.family)
+        queue = Queue(self.device, adapter.family, _POLLING_SECONDS * (self.info.kind == "discrete"))
         self._transfers = Transfers(queue, lambda nbytes: self._allocate(nbytes, allocator.STAGING))
         #: By the serial of a buffer of uniforms, and then by their identities, the latest last.
         self._recordings: dict[int, dict[Any, Recording]] = {}
