@@ -206,7 +206,7 @@ _clearers: list[Callable[[], None]] = []
 
 
 def forget_remembered() -> None:
-    """Empty the caches of `remembered`. An index whose range is symbolic is cached, and holds its plan's guards."""
+    """Empty the caches of `remembered`. A symbolic index is cached too, and holds its plan's guards."""
     for clear in _clearers:
         clear()
 
@@ -214,7 +214,8 @@ def forget_remembered() -> None:
 def remembered(function: _Function) -> _Function:
     """Cache a pure function of expressions, sizes and tuples of them, since layers repeat their index arithmetic.
 
-    Calls with loads or symbols are left out: they would keep weights and plans alive.
+    Calls with loads are left out, since they would keep weights alive, and so are those with a symbolic size, which
+    cannot be a key.
     """
     cached = functools.lru_cache(8192)(function)
     _clearers.append(cached.cache_clear)
@@ -222,11 +223,7 @@ def remembered(function: _Function) -> _Function:
     def is_plain(values: tuple[Any, ...]) -> bool:
         for value in values:
             kind = type(value)
-            if (
-                kind is Sym
-                or (kind is Expr and (value.reads or value.symbolic))
-                or (kind is tuple and not is_plain(value))
-            ):
+            if kind is Sym or (kind is Expr and value.reads) or (kind is tuple and not is_plain(value)):
                 return False
         return True
 

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from glinfer.backend import DeviceTensor, Step, Worker
+from glinfer.backend import DeviceTensor, Schedule, Step, Worker
 from glinfer.dtypes import DType
 from glinfer.ir import Tensor
 from glinfer_wgpu_gl import _program
+from glinfer_wgpu_gl._compile.compiler import compile_schedule
 from glinfer_wgpu_gl._compile.device import TargetDevice
 from glinfer_wgpu_gl._format import Format
 from glinfer_wgpu_gl._matrix_units import MatrixUnits, could_use_units
@@ -28,6 +29,7 @@ class ComputeDevice(TargetDevice):
         self.driver, self.pool, self._autotuner = driver, Memory(driver, limits), Autotuner(driver.info)
         self.plans_off_thread = driver.has_a_thread
         self._units = MatrixUnits(driver.info, driver.features, options.get("matrix_units"))
+        self._started: list[object] = []
         tuning = self._autotuner.tuning()
         super().__init__(driver.info, Target(driver.dialect, limits, halves, tuning, self._units.features(), True))
         if driver.dialect == "vulkan":
@@ -43,10 +45,18 @@ class ComputeDevice(TargetDevice):
         self._units.settle()
         self.target = dataclasses.replace(self.target, features=self._units.features())
 
+    def compile(self, schedule: Schedule) -> Program:
+        """A driver that can makes its programs while the later shaders are still being written."""
+        start, started = self.driver.start_compiling, self._started
+        return compile_schedule(schedule, self.target, self, start and (lambda shader: started.append(start(shader))))
+
     def load_program(self, program: Program) -> ComputeExecutable:
         trial = self.target.tuning.trial
         on_profile = None if trial is None else functools.partial(self._autotuner.record, trial, program.choices)
-        return ComputeExecutable(program, self.driver, self.pool, self.limits, on_profile)
+        try:
+            return ComputeExecutable(program, self.driver, self.pool, self.limits, on_profile)
+        finally:
+            self._started.clear()
 
     def call(self, function: Callable[[], _Result]) -> _Result:
         Worker.refuse_fork()
@@ -80,5 +90,6 @@ class ComputeDevice(TargetDevice):
         return self.pool.held, self.pool.peak
 
     def close(self) -> None:
+        self._started.clear()
         self.pool.close()
         self.driver.post(self.driver.trim)

@@ -245,8 +245,8 @@ def test_a_folder_that_cannot_be_written_only_costs_time(compute_backend, folder
 def test_a_file_of_another_version_or_with_other_classes_is_not_taken(compute_backend, text, monkeypatch):
     with pytest.raises(ValueError):
         from_json(text)
-    monkeypatch.setattr(_cache.DiskCache, "read", lambda self, key: zlib.compress(f"{text}\n{text}".encode()))
-    monkeypatch.setattr(Autotuner, "_read", lambda _: {})
+    entry = zlib.compress(f"{text}\n{text}".encode())
+    monkeypatch.setattr(_cache.DiskCache, "read", lambda own, _: entry if own.folder.name == "plans" else None)
     assert_close(start(PRODUCT, {"x": X}, backend=compute_backend).results[0], [X @ W])
 
 

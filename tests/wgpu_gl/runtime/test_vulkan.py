@@ -17,6 +17,7 @@ from support.models import assert_close, make_model, noise, onnxruntime_run
 
 pytest.importorskip("glinfer_wgpu_gl")
 from glinfer_wgpu_gl._program import ShaderCode
+from glinfer_wgpu_gl._runtime.staging import threads
 from glinfer_wgpu_gl._runtime.vulkan import allocator, pipelines, recordings, transfers
 
 
@@ -27,6 +28,7 @@ def driver(request, monkeypatch):
         driver = session._context.device.driver
     if request.param == "discrete":
         monkeypatch.setattr(driver, "_home", allocator.ON_DEVICE)
+        monkeypatch.setattr(driver._transfers._queue, "_polling_seconds", 2e-4)
         sizes = {"_SENT_BYTES": 3000, "_PIECE_BYTES": 2048, "_LEAST_STAGING": 1024, "_MOST_STAGING": 8192}
         for name, nbytes in sizes.items():
             monkeypatch.setattr(transfers, name, nbytes)
@@ -116,6 +118,20 @@ def test_a_block_never_overlaps_its_ranges_and_joins_its_gaps():
     for span in taken:
         block.release(*span)
     assert block.gaps == [(0, 1 << 14)]
+
+
+def test_shaders_start_compiling_while_the_plan_is_made_and_none_is_made_twice(driver, monkeypatch):
+    weights = {"w": noise(24, 36), "k": np.float32(0.4375 + (driver._home == allocator.ON_DEVICE))}
+    model = make_model(
+        "p = MatMul(x, w) s = Mul(p, k) c = CumSum(s, axis) y = Div(c, k)", {"x": noise(50, 24)}, weights | {"axis": 0}
+    )
+    events, submit, programs = [], threads("compile").submit, driver.programs
+    monkeypatch.setattr(threads("compile"), "submit", lambda run, shader: events.append(shader) or submit(run, shader))
+    monkeypatch.setattr(driver, "programs", lambda *given: events.append("loading") or programs(*given))
+    with glinfer.InferenceSession(model, "vulkan") as session:
+        before = driver.compiled
+        session.run(None, {"x": noise(50, 24)})
+    assert events[-1] == "loading" and len(events) - 1 == driver.compiled - before > 1
 
 
 def test_other_sessions_run_while_a_shader_compiles(monkeypatch):

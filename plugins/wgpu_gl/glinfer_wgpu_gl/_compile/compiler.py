@@ -1,7 +1,7 @@
 """Turns a Schedule into a Program: builds and links the shaders, shares memory, and places barriers."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from glinfer import dtypes, ir
 from glinfer.backend import Device, Schedule, Step, full_precision_layers
@@ -9,7 +9,7 @@ from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant, Size, Tensor
 from glinfer.program import Formula
 from glinfer_wgpu_gl._compile.dialects import PRINTERS
-from glinfer_wgpu_gl._compile.formats import allowed_halves, choose_formats, with_narrowing_copies
+from glinfer_wgpu_gl._compile.formats import Formats, allowed_halves, with_narrowing_copies
 from glinfer_wgpu_gl._compile.gemv_fusion import with_fused_gemvs
 from glinfer_wgpu_gl._compile.kernels.tilings import AnySizeGemm, Gemm, MatrixTiling, problem_key
 from glinfer_wgpu_gl._compile.launches import Pass, build_passes
@@ -30,16 +30,28 @@ from glinfer_wgpu_gl._program import (
 from glinfer_wgpu_gl._target import Target
 
 
-def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Program:
-    """`device` is only passed on to the kernels, as other projects' kernels expect one."""
+def compile_schedule(
+    schedule: Schedule, target: Target, device: Device, foresee: Callable[[ShaderCode], None] | None = None
+) -> Program:
+    """`device` is only passed on to the kernels, as other projects' kernels expect one.
+
+    `foresee` is given each shader as soon as it is written. The Program will most likely have it.
+    """
     schedule = _with_exact_layers(schedule, target)
     halves = allowed_halves(schedule, target)
     schedule = with_fused_gemvs(schedule, target, device)
-    steps = schedule.steps
-    passes = build_passes(schedule, device, halves)
-    formats = choose_formats(schedule, passes, halves, target)
-    if not schedule.for_all_sizes:
-        passes = [[one for one in own if ir.current(one.when)] for own in passes]
+    steps, formats = schedule.steps, Formats(schedule, halves, target)
+    passes, foreseen = list[list[Pass]](), set[str]()
+    for step, own in zip(steps, build_passes(schedule, device, halves), strict=True):
+        formats.add(step, own)
+        passes.append([one for one in own if schedule.for_all_sizes or ir.current(one.when)])
+        if foresee and (new := [one for one in passes[-1] if one.launch.code not in foreseen]):
+            foreseen.update(one.launch.code for one in new)
+            new = with_narrowing_copies(new, step.output, formats)
+            linker = Linker(schedule.aliases, formats, _workspaces([step], passes[-1:])[1], halves, target)
+            for module in (linker.link(one.launch, one.output) for one in new):
+                if len(module.bindings) <= target.limits.bindings:
+                    foresee(_printed(module, target))
     passes = [with_narrowing_copies(own, step.output, formats) for step, own in zip(steps, passes, strict=True)]
     growing = _growing(schedule, passes, formats)
     caches = dict.fromkeys(
@@ -59,11 +71,10 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
     for n, barrier in enumerate(_barriers(modules, slots)):
         for one, module in zip(passes[n], modules[n], strict=True):
             _check_limits(steps[n], sizes.get(one.output, one.output.size), module, target)
-            code = ShaderCode(PRINTERS[target.dialect](module), tuple(x.writable for x in module.bindings))
             bindings = tuple((numbers[binding.tensor], binding.piece) for binding in module.bindings)
             count, flops = (_if_needed(one, amount) for amount in (one.launch.groups, one.launch.flops))
             count = ("*", COPIES, count) if one.is_head and one.output in growing else count
-            shader = shaders.setdefault(code, len(shaders))
+            shader = shaders.setdefault(_printed(module, target), len(shaders))
             dispatches.append(Dispatch(n, shader, bindings, ir.formulas(module.uniforms), count, flops, barrier))
     largest = max(steps, key=lambda step: sum(ir.current(x.size) for x in (step.output, *step.inputs)), default=None)
     return Program(
@@ -80,6 +91,10 @@ def compile_schedule(schedule: Schedule, target: Target, device: Device) -> Prog
         name_of(largest.origin) if largest else "",
         tuple(_tuned_choices(steps)),
     )
+
+
+def _printed(module: Module, target: Target) -> ShaderCode:
+    return ShaderCode(PRINTERS[target.dialect](module), tuple(x.writable for x in module.bindings))
 
 
 def _transfers(

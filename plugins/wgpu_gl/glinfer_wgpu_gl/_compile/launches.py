@@ -25,26 +25,25 @@ class Pass:
     is_head: bool = False  # of an Append
 
 
-def build_passes(schedule: Schedule, device: Device, halves: Container[Tensor] = ()) -> list[list[Pass]]:
+def build_passes(schedule: Schedule, device: Device, halves: Container[Tensor] = ()) -> Iterator[list[Pass]]:
     """The passes of each step. A schedule that is not for all sizes gets the variants for its current ones.
 
     The steps that write `halves` also get those for the sizes' hints, which decide their formats.
     """
     built: dict[Hashable, tuple[list[Pass], list[Tensor]]] = {}
-    passes = []
     for step in schedule.steps:
         builder, (structure, tensors) = _Builder(schedule, device, step.output in halves), _structure(step)
         key = structure, builder.typical_too
         if key in built:
             shared, originals = built[key]
-            passes.append([_renamed(one, dict(zip(originals, tensors, strict=True))) for one in shared])
+            yield [_renamed(one, dict(zip(originals, tensors, strict=True))) for one in shared]
             continue
         literals = sum(x.literal_reads for x in tensors)
-        passes.append(list(builder.passes(step, step.build(device), step.output, 1, ())))
+        passes = list(builder.passes(step, step.build(device), step.output, 1, ()))
         # Unrolling turns small weights into literals, and a stranger's kernel may print anything of its own step.
         if sum(x.literal_reads for x in tensors) == literals and _is_ours(step):
-            built[key] = passes[-1], tensors
-    return passes
+            built[key] = passes, tensors
+        yield passes
 
 
 @dataclass(frozen=True)

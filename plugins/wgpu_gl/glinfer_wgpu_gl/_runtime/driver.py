@@ -94,6 +94,8 @@ class Driver(ABC):
     limits: Limits
     dialect: Dialect
     features = Features()
+    #: If a driver has it, any thread may call it. `compile` takes up that work, if what it returns is still held.
+    start_compiling: Callable[[ShaderCode], object] | None = None
 
     def __init__(self, worker: Worker | None) -> None:
         """`worker` is the device's thread. A driver on the caller's own context or device has none."""

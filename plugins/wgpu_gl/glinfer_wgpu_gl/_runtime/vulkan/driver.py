@@ -36,6 +36,7 @@ class VulkanDriver(Driver):
         self._allocator = allocator.Allocator(self.device, adapter.memory)
         self._home = allocator.ON_DEVICE if self.info.kind == "discrete" else allocator.UNIFIED
         self._pipelines = Pipelines(self, self.device, adapter.rebinds)
+        self.start_compiling = lambda shader: shader in self._programs or self._pipelines.start(shader)
         queue = Queue(self.device, adapter.family, _POLLING_SECONDS * (self.info.kind == "discrete"))
         self._transfers = Transfers(queue, lambda nbytes: self._allocate(nbytes, allocator.STAGING))
         #: By the serial of a buffer of uniforms, and then by their identities, the latest last.
@@ -52,9 +53,7 @@ class VulkanDriver(Driver):
 
     def compile(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
         self.check_alive()
-        compiling = self._pipelines.start(shaders)
-        meanwhile()
-        return [job.result() for job in compiling]
+        return self._pipelines.make(shaders, meanwhile)
 
     def allocate(self, nbytes: int) -> Resource:
         return self._allocate(nbytes, self._home)

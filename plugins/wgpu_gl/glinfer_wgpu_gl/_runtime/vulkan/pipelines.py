@@ -4,7 +4,8 @@ import concurrent.futures
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -50,36 +51,38 @@ class Pipelines:
         self._cache = DiskCache(driver.info, "programs")
         self._lock = threading.RLock()
         self._layouts: dict[int, tuple[int, int]] = {}
-        self._running: dict[ShaderCode, Future[Resource]] = {}
+        #: A job is held by the thread that runs it, and then by whoever started it.
+        self._jobs = weakref.WeakValueDictionary[ShaderCode, Future[Resource]]()
         self._unsaved: dict[str, bytes] = {}
         self._is_closed = False
 
-    def start(self, shaders: Sequence[ShaderCode]) -> list[Future[Resource]]:
+    def start(self, shader: ShaderCode) -> Future[Resource]:
         with self._lock:
-            for shader in sorted(shaders, key=lambda shader: -len(shader.source)):
-                if shader not in self._running:
-                    self._running[shader] = threads("compile").submit(self._run, shader)
-            return [self._running[shader] for shader in shaders]
+            job = self._jobs[shader] = self._jobs.get(shader) or threads("compile").submit(self._run, shader)
+            return job
+
+    def make(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
+        jobs = {shader: self.start(shader) for shader in sorted(shaders, key=lambda shader: -len(shader.source))}
+        meanwhile()
+        concurrent.futures.wait(jobs.values())
+        with self._lock:
+            for shader in shaders:  # so that one which failed is tried again by a later call
+                self._jobs.pop(shader, None)
+            entries, self._unsaved = self._unsaved, {}
+        if entries:
+            self._cache.write(entries)  # together, since each write also lists the folder
+        return [jobs[shader].result() for shader in shaders]
 
     def close(self) -> None:
         """Wait for the pipelines that are being made, and make no more."""
         with self._lock:
-            self._is_closed, running = True, list(self._running.values())
-        concurrent.futures.wait(running)
+            self._is_closed, jobs = True, list(self._jobs.values())
+        concurrent.futures.wait(jobs)
 
     def _run(self, shader: ShaderCode) -> Resource:
-        try:
-            if self._is_closed:
-                raise DeviceLostError(f"{self._device.name} was closed: open a new session")
-            return Resource(self._driver, "program", self._make(shader), self._destroy)
-        finally:
-            with self._lock:
-                del self._running[shader]
-                entries: dict[str, bytes] = {}
-                if not self._running:  # together, since each write also lists the folder
-                    entries, self._unsaved = self._unsaved, entries
-            if entries:
-                self._cache.write(entries)
+        if self._is_closed:
+            raise DeviceLostError(f"{self._device.name} was closed: open a new session")
+        return Resource(self._driver, "program", self._make(shader), self._destroy)
 
     def _destroy(self, pipeline: Pipeline) -> None:
         self._device.destroy("Pipeline", pipeline.handle)
