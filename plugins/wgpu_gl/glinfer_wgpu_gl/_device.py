@@ -12,7 +12,7 @@ from glinfer_wgpu_gl import _program
 from glinfer_wgpu_gl._compile.compiler import compile_schedule
 from glinfer_wgpu_gl._compile.device import TargetDevice
 from glinfer_wgpu_gl._format import Format
-from glinfer_wgpu_gl._matrix_units import MatrixUnits, could_use_units
+from glinfer_wgpu_gl._matrix_units import MatrixUnits
 from glinfer_wgpu_gl._program import Program
 from glinfer_wgpu_gl._runtime.autotuning import Autotuner
 from glinfer_wgpu_gl._runtime.driver import Driver, Job, Transfer
@@ -37,13 +37,9 @@ class ComputeDevice(TargetDevice):
 
     def target_for(self, subject: Tensor | Step) -> Target:
         """The matrix units are tried when a product first could use them, so a float32 model never waits for that."""
-        if not self._units.is_settled and isinstance(subject, Tensor) and could_use_units(subject, self.target):
-            self._settle_units()
+        if isinstance(subject, Tensor) and self._units.settle(subject, self.target):
+            self.target = dataclasses.replace(self.target, features=self._units.features())
         return self.target
-
-    def _settle_units(self) -> None:
-        self._units.settle()
-        self.target = dataclasses.replace(self.target, features=self._units.features())
 
     def compile(self, schedule: Schedule) -> Program:
         """A driver that can makes its programs while the later shaders are still being written."""

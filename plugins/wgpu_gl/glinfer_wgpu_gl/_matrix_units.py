@@ -41,35 +41,39 @@ class MatrixUnits:
             verdict = _IN_USE if wanted else "turned off" if wanted is False else "not used in software"
             self._verdicts = {shape.operands: verdict for shape in listed.matrices}
         elif listed.matrices:
-            self._verdicts = json.loads(self._cache.read(_ENTRY) or "{}")
-
-    @property
-    def is_settled(self) -> bool:
-        return len(self._verdicts) >= len(self._listed.matrices)
+            self._verdicts = self._stored()
 
     def features(self) -> Features:
         """The device's features, with only the units that are known to be worth using."""
         used = tuple(shape for shape in self._listed.matrices if self._verdicts.get(shape.operands) == _IN_USE)
         return dataclasses.replace(self._listed, matrices=used)
 
-    def settle(self) -> None:
-        """Try each kind of unit against the plain kernels, and remember the verdicts."""
-        _log.info("trying the matrix units of %s", self._info.name)
-        self._verdicts = {shape.operands: _verdict(self._info, shape) for shape in self._listed.matrices}
-        self._cache.write({_ENTRY: json.dumps(self._verdicts).encode()})
+    def settle(self, tensor: Tensor, target: Target) -> bool:
+        """Try the untried units that a tensor could use, and remember the verdicts. Returns whether there were any."""
+        untried = (shape for shape in self._listed.matrices if shape.operands not in self._verdicts)
+        shapes = [shape for shape in untried if _could_use(shape, tensor, target)]
+        for shape in shapes:
+            _log.info("trying the %s matrix units of %s", shape.operands, self._info.name)
+            self._verdicts[shape.operands] = _verdict(self._info, shape)
+            self._cache.write({_ENTRY: json.dumps(self._stored() | self._verdicts).encode()})
+        return bool(shapes)
+
+    def _stored(self) -> dict[str, str]:
+        verdicts: dict[str, str] = json.loads(self._cache.read(_ENTRY) or "{}")
+        return verdicts
 
     def describe(self) -> str:
         shapes = ((x, self._verdicts.get(x.operands, "not tried yet")) for x in self._listed.matrices)
         return "; ".join(f"{x.operands} {x.rows}x{x.columns}x{x.depth}: {verdict}" for x, verdict in shapes) or "none"
 
 
-def could_use_units(tensor: Tensor, target: Target) -> bool:
+def _could_use(shape: MatrixShape, tensor: Tensor, target: Target) -> bool:
     source = tensor.source
     if not isinstance(source, T.MatMul | T.Conv | T.Attention):
         return False
-    if target.stores_halves or any(x.dtype != dtypes.FLOAT32 for x in source.operands[:2]):
-        return True
-    return all(quantized(x[variables(x.shape)]) for x in source.operands)
+    if shape.operands == "float16":
+        return target.stores_halves or dtypes.FLOAT16 in (x.dtype for x in source.operands)
+    return all(x.dtype.kind in "iu" or quantized(x[variables(x.shape)]) for x in source.operands)
 
 
 def _verdict(info: DeviceInfo, shape: MatrixShape) -> str:

@@ -179,8 +179,15 @@ def test_the_units_are_tried_once_and_lose_if_they_are_slow_or_wrong(error, seco
         assert not tried.called
         for _ in range(2):
             assert uses_units(run("vulkan", model, [{"a": halves(40, 40)}])[1]) == (verdict == "in use")
-            assert tried.call_count == 2 * len(driver.features.matrices)
-        assert verdict in glinfer.diagnostics.inspect(model, backend="vulkan").matrix_units
+            assert tried.call_count == 2
+        feeds, weights = {"a": levels(40, 64)}, {"b": levels(64, 40), "s": np.float32(0.5)}
+        for body in (
+            "y = MatMulInteger(a, b)",
+            "p = DequantizeLinear(a, s) q = DequantizeLinear(b, s) y = MatMul(p, q)",
+        ):
+            _, plan = run("vulkan", make_model(body, feeds, weights), [feeds])
+            assert uses_units(plan) == (verdict == "in use") and tried.call_count == 4
+        assert glinfer.diagnostics.inspect(model, backend="vulkan").matrix_units.count(verdict) == 2
 
 
 def test_the_trial_itself_finds_the_units_right(monkeypatch):
