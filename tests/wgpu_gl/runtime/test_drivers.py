@@ -7,6 +7,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import glinfer
@@ -14,6 +15,7 @@ from glinfer.backend import DeviceInfo
 from glinfer.errors import BackendError
 from support.drivers import NEGATE, X, printed_by, require_mesa
 from support.environment import ROOT, require
+from support.models import make_model
 
 pytest.importorskip("glinfer_wgpu_gl")
 from glinfer_wgpu_gl._runtime.gl.limits import limits_of
@@ -177,3 +179,15 @@ def test_the_patch_of_cffi_leaves_another_kind_of_parser_working():
     ffi = SimpleNamespace(_parser=Parser())
     parse_briefly(ffi), parse_briefly(SimpleNamespace())
     assert ffi._parser._parse("Flag x;", strict=True) == ("Flag x;", True)
+
+
+def test_wgpu_records_a_token_ahead_though_its_mask_grows(monkeypatch):
+    model = make_model("y = ReduceSum(mask)", {"mask": ("int32", ["n"])})
+    with glinfer.InferenceSession(model, require("wgpu")) as session:
+        driver, recorded = session._context.device.driver, []
+        record = driver._record
+        monkeypatch.setattr(driver, "_record", lambda *given: recorded.append(len(given)) or record(*given))
+        for length in range(130, 150):
+            recorded.clear()
+            assert session.run(None, {"mask": np.arange(length, dtype=np.int32)})[0] == sum(range(length))
+            assert length < 135 or recorded == [3]  # only the next run's commands, which are not cut into pieces

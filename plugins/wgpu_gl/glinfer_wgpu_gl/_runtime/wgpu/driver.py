@@ -32,7 +32,7 @@ from glinfer_wgpu_gl._runtime.driver import (
 from glinfer_wgpu_gl._runtime.gpus import typical_limits
 from glinfer_wgpu_gl._runtime.staging import fault_in, offsets_of, stage, threads, transfer_bytes, unstage
 from glinfer_wgpu_gl._runtime.wgpu import native
-from glinfer_wgpu_gl._target import Limits
+from glinfer_wgpu_gl._target import ALIGNMENT, Limits
 
 _Result = TypeVar("_Result")
 _KINDS: dict[str, Literal["discrete", "integrated", "software"]] = {
@@ -176,7 +176,7 @@ class WgpuDriver(Driver):
         offsets = offsets_of(job.downloads)
         download = self._staging_buffer(_DOWNLOAD, offsets[-1]) if job.downloads else None
         staging = [buffer and buffer.serial for buffer in (upload, download)]
-        moved = staging, [[(t.buffer.serial, transfer_bytes(t)) for t in way] for way in (job.uploads, job.downloads)]
+        moved = staging, [[(t.buffer.serial, _padded(t)) for t in way] for way in (job.uploads, job.downloads)]
         before, ahead = self._series.pop(job.series, (None, []))
         for commands in ahead if ahead and moved == before else self._record(job, upload, download, _EAGER_DISPATCHES):
             self._send(commands)
@@ -204,7 +204,7 @@ class WgpuDriver(Driver):
         encoder = self.device.create_command_encoder()
         if upload is not None:
             for transfer, offset in zip(job.uploads, offsets_of(job.uploads), strict=False):
-                encoder.copy_buffer_to_buffer(upload.handle, offset, transfer.buffer.handle, 0, _in_words(transfer))
+                encoder.copy_buffer_to_buffer(upload.handle, offset, transfer.buffer.handle, 0, _padded(transfer))
         starts = {n for n, dispatch in enumerate(job.dispatches) if dispatch.starts_submission}
         if most is not None:
             starts.update(range(most, len(job.dispatches), most))
@@ -218,7 +218,7 @@ class WgpuDriver(Driver):
             encoder.copy_buffer_to_buffer(copy.source, 0, copy.target, 0, copy.nbytes)
         if download is not None:
             for transfer, offset in zip(job.downloads, offsets_of(job.downloads), strict=False):
-                encoder.copy_buffer_to_buffer(transfer.buffer.handle, 0, download.handle, offset, _in_words(transfer))
+                encoder.copy_buffer_to_buffer(transfer.buffer.handle, 0, download.handle, offset, _padded(transfer))
         yield encoder.finish()
 
     def _stage_uploads(self, uploads: Sequence[Transfer]) -> Resource:
@@ -294,6 +294,6 @@ class WgpuDriver(Driver):
             raise InputError(f"the buffer must have the usage {usage}")
 
 
-def _in_words(transfer: Transfer) -> int:
-    """A transfer's bytes, rounded up, since WebGPU copies only whole words. Every buffer has room for that."""
-    return -(-transfer_bytes(transfer) // 4) * 4
+def _padded(transfer: Transfer) -> int:
+    """The bytes to copy: whole words, as WebGPU needs, and so many that the commands also serve a mask that grows."""
+    return min(-(-transfer_bytes(transfer) // ALIGNMENT) * ALIGNMENT, transfer.buffer.nbytes // 4 * 4)
