@@ -20,6 +20,9 @@ from glinfer.tensor.views import check_range, replaced
 #: Makes one result from the plan's inputs, the symbols' values and the device's outputs.
 _Maker = Callable[[Sequence[Any], tuple[int, ...], Sequence[Any]], Any]
 
+#: So many elements of a selection come back whole, with their count, sooner than a second trip would bring a part.
+_FEW = 1 << 15
+
 
 class LoadedStage:
     """`schedule` is None for a stage from the plan cache. A Program is loaded when it first runs."""
@@ -89,8 +92,9 @@ class LoadedStage:
                 elif isinstance(source, Prefix):
                     if isinstance(source.size, Computed):
                         holders.setdefault(source.size.position, set())
-                    if isinstance(source.elements, Computed):  # most of them may be padding, so they stay
-                        holders.setdefault(source.elements.position, set()).add("")
+                    if isinstance(source.elements, Computed):  # most of them may be padding, so only a few travel
+                        bound = math.prod(n if isinstance(n, int) else math.inf for n in source.shape)
+                        holders.setdefault(source.elements.position, set()).add(name if bound <= _FEW else "")
         return tuple(not (names & to_host or names <= read_next) for _, names in sorted(holders.items()))
 
 

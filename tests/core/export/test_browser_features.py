@@ -54,7 +54,7 @@ MEAN, SCALE = f32([0.5, 0.25, 0.125]), f32([2, 4, 255])
 NORMALIZED = {"mean": MEAN.tolist(), "scale": SCALE.tolist()}
 RESIZED = {"smaller": (4, 3), "larger": (13, 17)}
 WIDE_LAYERS = make_model(
-    "a = MatMul(x, u) b = Relu(a) y = MatMul(b, v)", {"x": noise(8, 64)}, {"u": noise(64, 96), "v": noise(96, 64)}
+    "a = MatMul(x, u) b = Relu(a) y = MatMul(b, v)", {"x": noise(72, 64)}, {"u": noise(64, 96), "v": noise(96, 64)}
 )
 
 
@@ -70,9 +70,9 @@ def prepare(visit):
     visit.export("decoder", DECODER)
     visit.job("decoder", "decode", "decoder", *STEPS, other="decoder")
     visit.export("layers", WIDE_LAYERS)
-    visit.job("turns", "turns", "layers", *({"x": noise(8, 64, seed=n)} for n in range(3)), shaped=False)
-    visit.job("weights", "weights", "layers", {"x": noise(8, 64)})
-    visit.export("halves", WIDE_LAYERS, {"x": noise(8, 64)}, options=["--precision", "float16"])
+    visit.job("turns", "turns", "layers", *({"x": noise(72, 64, seed=n)} for n in range(3)), shaped=False)
+    visit.job("weights", "weights", "layers", {"x": noise(72, 64)})
+    visit.export("halves", WIDE_LAYERS, {"x": noise(72, 64)}, options=["--precision", "float16"])
     visit.export("no_work", *SAMPLES["no_work"])
     picture = {"pixels": PIXELS}
     for name, tensor in FORMS.items():
@@ -143,12 +143,12 @@ def test_a_decoder_keeps_its_cache_on_the_device(visit):
 def test_overlapping_runs_capture_their_feeds_take_turns_and_free_the_thread(visit):
     results, order = visit["turns"]
     for n, result in enumerate(results):
-        assert_close(decoded(result), onnxruntime_run(WIDE_LAYERS, {"x": noise(8, 64, seed=n)}))
+        assert_close(decoded(result), onnxruntime_run(WIDE_LAYERS, {"x": noise(72, 64, seed=n)}))
     assert order == ["task", 0, 1, 2]
 
 
 def test_half_precision(visit):
-    (got,), (want,) = visit.outputs("halves"), onnxruntime_run(WIDE_LAYERS, {"x": noise(8, 64)})
+    (got,), (want,) = visit.outputs("halves"), onnxruntime_run(WIDE_LAYERS, {"x": noise(72, 64)})
     assert 1e-5 < np.linalg.norm(got - want) / np.linalg.norm(want) < 2e-3
 
 

@@ -42,6 +42,17 @@ def test_frames_with_any_number_of_objects_make_no_new_plan(compute_backend):
         assert counts[1:] == [0, 1, 1000] and session._context.plans_made == 2
 
 
+@pytest.mark.parametrize(("size", "trips"), [(3000, 1), (50_000, 2)])
+def test_a_selection_with_a_small_bound_comes_back_in_one_trip(compute_backend, size, trips, monkeypatch):
+    feeds = {"x": noise(size) > 1}
+    with glinfer.InferenceSession(make_model("y = NonZero(x)", feeds), compute_backend) as session:
+        session.run(None, feeds)
+        driver, jobs = session._context.device.driver, []
+        monkeypatch.setattr(driver, "submit", lambda job, submit=driver.submit: jobs.append(job) or submit(job))
+        assert_close(session.run(None, feeds), [np.array(np.nonzero(feeds["x"]))])
+        assert len(jobs) == trips
+
+
 def test_too_many_boxes_for_one_workgroup_go_to_the_host(compute_backend):
     model = make_model("y = NonMaxSuppression(boxes, scores, most)", feeds := detections(70_000, 1, 1), {"most": [3]})
     with glinfer.InferenceSession(model, compute_backend) as session:

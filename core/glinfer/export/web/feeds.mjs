@@ -55,8 +55,8 @@ function capture(feed, input, executor, check) {
     const found = feed.dims ? `${data.length} in [${feed.dims}]` : data.length;
     throw new RangeError(`the input "${name}" takes ${sizeOf(dims)} elements in the shape [${dims}], not ${found}`);
   }
-  if (executor.upload && type === "float32" && data instanceof Float32Array && data.length >= LARGE) {
-    return new Value(type, dims, undefined, executor.upload(data));
+  if (executor.captureArray && type === "float32" && data instanceof Float32Array && data.length >= LARGE) {
+    return new Value(type, dims, undefined, executor.captureArray(data));
   }
   return new Value(type, dims, copyOf(data, input));
 }

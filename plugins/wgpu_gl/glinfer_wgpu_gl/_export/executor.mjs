@@ -97,10 +97,10 @@ class Executor {
   }
 
   memoryOf(value) {
-    return (value.memory ??= this.upload(value.toWords()));
+    return (value.memory ??= this.captureArray(value.toWords()));
   }
 
-  upload({ buffer, byteOffset, byteLength }) {
+  captureArray({ buffer, byteOffset, byteLength }) {
     return this.watched(() => {
       const memory = this.storage.memory(byteLength);
       this.write(memory.pieces, new Uint8Array(buffer, byteOffset, byteLength), 0);
