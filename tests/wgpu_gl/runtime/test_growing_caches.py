@@ -71,6 +71,16 @@ def test_a_cache_takes_its_memory_only_once(compute_backend):
         assert scratch < cache[0].numpy().nbytes / 2
 
 
+@pytest.mark.parametrize("body", ["y = Concat<axis=0>(past, x)", "c = Concat<axis=0>(past, x) y = Neg(c)"])
+def test_a_kept_tensor_leaves_at_most_one_buffer_that_it_has_outgrown(compute_backend, body):
+    shapes = {"past": ("float32", ["n", 256]), "x": ("float32", [900, 256])}
+    with glinfer.InferenceSession(make_model(body, shapes), compute_backend) as session:
+        past, x, pool = noise(6000, 256), noise(900, 256), session._context.device.pool
+        for _ in range(6):
+            (past,) = session.run(None, {"past": past, "x": x}, keep_on_device=["y"])
+        assert pool.held - sum(buffer.nbytes for buffer in pool.scratch) < 2 * past.buffer.nbytes
+
+
 def test_a_past_can_be_fed_twice(compute_backend):
     model = model_of("grouped query", "float16")
     with glinfer.InferenceSession(model, compute_backend) as session:

@@ -168,7 +168,10 @@ class Memory:
 
     def _reused(self, nbytes: int) -> Resource | None:
         fitting = next((n for n, spare in enumerate(self._spare) if nbytes <= spare.nbytes <= 2 * nbytes), None)
-        return None if fitting is None else self._spare.pop(fitting)
+        if fitting is not None:
+            return self._spare.pop(fitting)
+        self._spare = [spare for spare in self._spare if spare.nbytes > nbytes]  # the others may be outgrown
+        return None
 
     def _recycle_after(self, owner: object, buffer: Resource) -> None:
         weakref.finalize(owner, self._driver.post, lambda: self._recycle(buffer)).atexit = False
@@ -186,9 +189,7 @@ class Memory:
 
     def _recycle(self, buffer: Resource) -> None:
         if not self._closed:
-            # Those too small for what is now being dropped belong to sizes that have been outgrown.
-            low, high = buffer.nbytes // 2, buffer.nbytes * 9 // 10
-            self._spare = [b for b in self._spare[-_SPARE_BUFFERS:] if not low <= b.nbytes < high] + [buffer]
+            self._spare = [*self._spare[-_SPARE_BUFFERS:], buffer]
 
     def _counted(self, buffer: Resource) -> Resource:
         self.held += buffer.nbytes
