@@ -37,12 +37,17 @@ class ComputeDevice(TargetDevice):
 
     def target_for(self, subject: Tensor | Step) -> Target:
         """The matrix units are tried when a product first could use them, so a float32 model never waits for that."""
-        if isinstance(subject, Tensor) and self._units.settle(subject, self.target):
-            self.target = dataclasses.replace(self.target, features=self._units.features())
+        if isinstance(subject, Tensor):
+            self._settle_units(subject)
         return self.target
+
+    def _settle_units(self, subject: Tensor | Schedule) -> None:
+        if self._units.settle(subject, self.target):
+            self.target = dataclasses.replace(self.target, features=self._units.features())
 
     def compile(self, schedule: Schedule) -> Program:
         """A driver that can makes its programs while the later shaders are still being written."""
+        self._settle_units(schedule)
         start, started = self.driver.start_compiling, self._started
         return compile_schedule(schedule, self.target, self, start and (lambda shader: started.append(start(shader))))
 

@@ -12,7 +12,7 @@ from onnx import ModelProto, numpy_helper, parser
 import glinfer
 from glinfer import dtypes
 from glinfer import tensor as T
-from glinfer.backend import DeviceInfo, DiskCache
+from glinfer.backend import DeviceInfo, DiskCache, Schedule, half_precision_tensors
 from glinfer.dtypes import Array
 from glinfer.errors import BackendError, DeviceLostError, InputError
 from glinfer.ir import Tensor, variables
@@ -48,10 +48,10 @@ class MatrixUnits:
         used = tuple(shape for shape in self._listed.matrices if self._verdicts.get(shape.operands) == _IN_USE)
         return dataclasses.replace(self._listed, matrices=used)
 
-    def settle(self, tensor: Tensor, target: Target) -> bool:
-        """Try the untried units that a tensor could use, and remember the verdicts. Returns whether there were any."""
+    def settle(self, subject: Tensor | Schedule, target: Target) -> bool:
+        """Try the untried units that bear on a subject, and remember the verdicts. Returns whether there were any."""
         untried = (shape for shape in self._listed.matrices if shape.operands not in self._verdicts)
-        shapes = [shape for shape in untried if _could_use(shape, tensor, target)]
+        shapes = [shape for shape in untried if _bears_on(shape, subject, target)]
         for shape in shapes:
             _log.info("trying the %s matrix units of %s", shape.operands, self._info.name)
             self._verdicts[shape.operands] = _verdict(self._info, shape)
@@ -67,8 +67,11 @@ class MatrixUnits:
         return "; ".join(f"{x.operands} {x.rows}x{x.columns}x{x.depth}: {verdict}" for x, verdict in shapes) or "none"
 
 
-def _could_use(shape: MatrixShape, tensor: Tensor, target: Target) -> bool:
-    source = tensor.source
+def _bears_on(shape: MatrixShape, subject: Tensor | Schedule, target: Target) -> bool:
+    """Whether a product could use the units, or a schedule would store halves if they were in use."""
+    if isinstance(subject, Schedule):
+        return shape.operands == "float16" and bool(half_precision_tensors(subject, declared_only=True))
+    source = subject.source
     if not isinstance(source, T.MatMul | T.Conv | T.Attention):
         return False
     if shape.operands == "float16":

@@ -190,6 +190,23 @@ def test_the_units_are_tried_once_and_lose_if_they_are_slow_or_wrong(error, seco
         assert glinfer.diagnostics.inspect(model, backend="vulkan").matrix_units.count(verdict) == 2
 
 
+def test_a_model_that_would_store_halves_has_the_units_tried_though_it_multiplies_none(tmp_path, monkeypatch):
+    """Or else its bits would change once another model had them tried."""
+    monkeypatch.setenv("GLINFER_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("GLINFER_TEST_MATRIX_UNITS", raising=False)
+    body = """p = MatMul(x, w) h = Cast<to=10>(p) n = LayerNormalization(h, g) s = Softmax(n) c = Cast<to=1>(s)
+        y = MatMul(c, w)"""
+    feeds = {"x": noise(64, 64)}
+    model = make_model(body, feeds, {"w": noise(64, 64, seed=1), "g": halves(64)})
+    with glinfer.InferenceSession(model, "vulkan") as session:
+        driver = session._context.device.driver
+    monkeypatch.setattr(driver, "info", dataclasses.replace(driver.info, kind="integrated"))
+    monkeypatch.setattr(_matrix_units, "_verdict", lambda *_: "in use")
+    before, _ = run("vulkan", model, [feeds])
+    run("vulkan", make_model("y = MatMul(a, a)", {"a": halves(40, 40)}), [{"a": halves(40, 40)}])
+    assert_close(run("vulkan", model, [feeds])[0], before, 0)
+
+
 def test_the_trial_itself_finds_the_units_right(monkeypatch):
     monkeypatch.setattr(_matrix_units, "_ROWS", 64)
     monkeypatch.setattr(_matrix_units, "_SIDE", 64)

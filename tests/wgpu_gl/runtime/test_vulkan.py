@@ -10,6 +10,7 @@ import pytest
 
 import glinfer
 from glinfer.diagnostics import profile
+from glinfer.errors import BackendError
 from support.drivers import NEGATE, X, printed_by
 from support.environment import require
 from support.fragment_plans import IMAGE, NETWORK, WEIGHTS
@@ -132,6 +133,19 @@ def test_shaders_start_compiling_while_the_plan_is_made_and_none_is_made_twice(d
         before = driver.compiled
         session.run(None, {"x": noise(50, 24)})
     assert events[-1] == "loading" and len(events) - 1 == driver.compiled - before > 1
+
+
+def test_a_pipeline_that_failed_along_with_an_upload_is_tried_again(monkeypatch):
+    def fail(*_):
+        raise BackendError("no memory")
+
+    feeds, weights = {"x": noise(51, 28)}, {"w": noise(28, 44)}
+    with glinfer.InferenceSession(make_model("y = MatMul(x, w)", feeds, weights), require("vulkan")) as session:
+        with monkeypatch.context() as patch, pytest.raises(BackendError, match="no memory"):
+            patch.setattr(pipelines.Pipelines, "_link", fail)
+            patch.setattr(session._context.device.driver, "upload", fail)
+            session.run(None, feeds)
+        assert_close(session.run(None, feeds), [feeds["x"] @ weights["w"]])
 
 
 def test_other_sessions_run_while_a_shader_compiles(monkeypatch):

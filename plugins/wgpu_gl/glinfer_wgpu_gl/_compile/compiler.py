@@ -45,11 +45,11 @@ def compile_schedule(
     for step, own in zip(steps, build_passes(schedule, device, halves), strict=True):
         formats.add(step, own)
         passes.append([one for one in own if schedule.for_all_sizes or ir.current(one.when)])
-        if foresee and (new := [one for one in passes[-1] if one.launch.code not in foreseen]):
-            foreseen.update(one.launch.code for one in new)
-            new = with_narrowing_copies(new, step.output, formats)
-            linker = Linker(schedule.aliases, formats, _workspaces([step], passes[-1:])[1], halves, target)
-            for module in (linker.link(one.launch, one.output) for one in new):
+        if foresee and not foreseen.issuperset(codes := [one.launch.code for one in passes[-1]]):
+            foreseen.update(codes)
+            likely = with_narrowing_copies(passes[-1], step.output, formats)
+            linker = Linker(schedule.aliases, formats, _workspaces([step], [likely])[1], halves, target)
+            for module in (linker.link(one.launch, one.output) for one in likely):
                 if len(module.bindings) <= target.limits.bindings:
                     foresee(_printed(module, target))
     passes = [with_narrowing_copies(own, step.output, formats) for step, own in zip(steps, passes, strict=True)]

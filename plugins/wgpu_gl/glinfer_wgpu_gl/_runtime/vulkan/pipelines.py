@@ -5,7 +5,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -63,15 +63,24 @@ class Pipelines:
 
     def make(self, shaders: Sequence[ShaderCode], meanwhile: Callable[[], None]) -> list[Resource]:
         jobs = {shader: self.start(shader) for shader in sorted(shaders, key=lambda shader: -len(shader.source))}
-        meanwhile()
+        try:
+            meanwhile()
+        except Exception:  # not Ctrl-C, which waits for nothing
+            self._finish(jobs)
+            raise
+        self._finish(jobs)
+        return [jobs[shader].result() for shader in shaders]
+
+    def _finish(self, jobs: Mapping[ShaderCode, Future[Resource]]) -> None:
+        """Wait for jobs and forget them, so that one which failed is tried again. Put the new pipelines on disk."""
         concurrent.futures.wait(jobs.values())
         with self._lock:
-            for shader in shaders:  # so that one which failed is tried again by a later call
-                self._jobs.pop(shader, None)
+            for shader, job in jobs.items():
+                if self._jobs.get(shader) is job:
+                    del self._jobs[shader]
             entries, self._unsaved = self._unsaved, {}
         if entries:
             self._cache.write(entries)  # together, since each write also lists the folder
-        return [jobs[shader].result() for shader in shaders]
 
     def close(self) -> None:
         """Wait for the pipelines that are being made, and make no more."""
