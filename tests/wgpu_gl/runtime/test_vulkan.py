@@ -136,16 +136,20 @@ def test_shaders_start_compiling_while_the_plan_is_made_and_none_is_made_twice(d
 
 
 def test_a_pipeline_that_failed_along_with_an_upload_is_tried_again(monkeypatch):
+    both = threading.Barrier(2, timeout=60)
+
     def fail(*_):
+        both.wait()
         raise BackendError("no memory")
 
     feeds, weights = {"x": noise(51, 28)}, {"w": noise(28, 44)}
     with glinfer.InferenceSession(make_model("y = MatMul(x, w)", feeds, weights), require("vulkan")) as session:
-        with monkeypatch.context() as patch, pytest.raises(BackendError, match="no memory"):
+        with monkeypatch.context() as patch, pytest.raises(BackendError) as caught:
             patch.setattr(pipelines.Pipelines, "_link", fail)
             patch.setattr(session._context.device.driver, "upload", fail)
             session.run(None, feeds)
         assert_close(session.run(None, feeds), [feeds["x"] @ weights["w"]])
+        assert caught.match("no memory")  # its traceback has kept the failed job alive
 
 
 def test_other_sessions_run_while_a_shader_compiles(monkeypatch):
