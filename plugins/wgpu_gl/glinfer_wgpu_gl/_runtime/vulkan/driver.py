@@ -13,8 +13,8 @@ from glinfer_wgpu_gl._program import ShaderCode
 from glinfer_wgpu_gl._runtime.driver import Dispatch, Driver, Job, Range, Resource, Transfer
 from glinfer_wgpu_gl._runtime.vulkan import allocator
 from glinfer_wgpu_gl._runtime.vulkan import structures as vk
-from glinfer_wgpu_gl._runtime.vulkan.adapters import Adapter
 from glinfer_wgpu_gl._runtime.vulkan.api import Device
+from glinfer_wgpu_gl._runtime.vulkan.capabilities import Adapter
 from glinfer_wgpu_gl._runtime.vulkan.commands import Queue
 from glinfer_wgpu_gl._runtime.vulkan.pipelines import Pipelines
 from glinfer_wgpu_gl._runtime.vulkan.recordings import Bound, Recording, identity_of
