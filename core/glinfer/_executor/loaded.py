@@ -20,7 +20,7 @@ from glinfer.tensor.views import check_range, replaced
 #: Makes one result from the plan's inputs, the symbols' values and the device's outputs.
 _Maker = Callable[[Sequence[Any], tuple[int, ...], Sequence[Any]], Any]
 
-#: So many elements of a selection come back whole, with their count, sooner than a second trip would bring a part.
+#: A selection of at most so many elements comes back whole with its count, which spares a second trip.
 _FEW = 1 << 15
 
 

@@ -46,7 +46,7 @@ class ComputeDevice(TargetDevice):
             self.target = dataclasses.replace(self.target, features=self._units.features())
 
     def compile(self, schedule: Schedule) -> Program:
-        """A driver that can makes its programs while the later shaders are still being written."""
+        """If the driver is able to, it compiles each shader while the later ones are still being written."""
         self._settle_units(schedule)
         start, started = self.driver.start_compiling, self._started
         return compile_schedule(schedule, self.target, self, start and (lambda shader: started.append(start(shader))))

@@ -120,3 +120,8 @@ class Target:
     def piece_bytes(self) -> int:
         """The most bytes in one binding. A larger tensor is bound in pieces."""
         return self.limits.binding_bytes // ALIGNMENT * ALIGNMENT
+
+
+def aligned(nbytes: int) -> int:
+    """The least multiple of ALIGNMENT that holds so many bytes."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

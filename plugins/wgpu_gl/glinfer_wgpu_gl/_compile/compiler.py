@@ -47,11 +47,8 @@ def compile_schedule(
         passes.append([one for one in own if schedule.for_all_sizes or ir.current(one.when)])
         if foresee and not foreseen.issuperset(codes := [one.launch.code for one in passes[-1]]):
             foreseen.update(codes)
-            likely = with_narrowing_copies(passes[-1], step.output, formats)
-            linker = Linker(schedule.aliases, formats, _workspaces([step], [likely])[1], halves, target)
-            for module in (linker.link(one.launch, one.output) for one in likely):
-                if len(module.bindings) <= target.limits.bindings:
-                    foresee(_printed(module, target))
+            for likely in _likely_shaders(step, passes[-1], schedule, formats, halves, target):
+                foresee(likely)
     passes = [with_narrowing_copies(own, step.output, formats) for step, own in zip(steps, passes, strict=True)]
     growing = _growing(schedule, passes, formats)
     caches = dict.fromkeys(
@@ -91,6 +88,16 @@ def compile_schedule(
         name_of(largest.origin) if largest else "",
         tuple(_tuned_choices(steps)),
     )
+
+
+def _likely_shaders(
+    step: Step, passes: Sequence[Pass], schedule: Schedule, formats: Formats, halves: set[Tensor], target: Target
+) -> list[ShaderCode]:
+    """A step's shaders, unless a later step changes a format. Those that the device would refuse are left out."""
+    passes = with_narrowing_copies(passes, step.output, formats)
+    linker = Linker(schedule.aliases, formats, _workspaces([step], [passes])[1], halves, target)
+    modules = (linker.link(one.launch, one.output) for one in passes)
+    return [_printed(module, target) for module in modules if len(module.bindings) <= target.limits.bindings]
 
 
 def _printed(module: Module, target: Target) -> ShaderCode:

@@ -97,15 +97,17 @@ class Executor {
   }
 
   memoryOf(value) {
-    return (value.memory ??= this.captureArray(value.toWords()));
+    return (value.memory ??= this.uploaded(value.toWords()));
   }
 
-  captureArray({ buffer, byteOffset, byteLength }) {
-    return this.watched(() => {
-      const memory = this.storage.memory(byteLength);
-      this.write(memory.pieces, new Uint8Array(buffer, byteOffset, byteLength), 0);
-      return memory;
-    });
+  uploaded({ buffer, byteOffset, byteLength }) {
+    const memory = this.storage.memory(byteLength);
+    this.write(memory.pieces, new Uint8Array(buffer, byteOffset, byteLength), 0);
+    return memory;
+  }
+
+  captureArray(array) {
+    return this.watched(() => this.uploaded(array));
   }
 
   run(number, at, inputs) {

@@ -10,7 +10,7 @@ from glinfer.dtypes import Array
 from glinfer.errors import UnsupportedError
 from glinfer.program import Formula, evaluator
 from glinfer_wgpu_gl._program import COMMON_UNIFORMS, Dispatch
-from glinfer_wgpu_gl._target import ALIGNMENT, Limits
+from glinfer_wgpu_gl._target import Limits, aligned
 
 _INT32 = range(-(2**31), 2**31)
 
@@ -41,7 +41,7 @@ class Splitter:
         blocks: dict[tuple[Formula, ...], int] = {}
         self._blocks = [blocks.setdefault(dispatch.uniforms, len(blocks)) for dispatch in dispatches]
         words = COMMON_UNIFORMS + max(map(len, blocks), default=0)
-        self.block_bytes = -(-4 * words // ALIGNMENT) * ALIGNMENT
+        self.block_bytes = aligned(4 * words)
         self._shape = max(len(blocks), 1), self.block_bytes // 4
         sizes: dict[Formula, int] = {}
         self._sources = np.array([sizes.setdefault(size, len(sizes)) for block in blocks for size in block], np.intp)

@@ -13,7 +13,7 @@ import numpy as np
 
 from glinfer.dtypes import Array
 from glinfer_wgpu_gl._runtime.driver import Transfer
-from glinfer_wgpu_gl._target import ALIGNMENT
+from glinfer_wgpu_gl._target import ALIGNMENT, aligned
 
 _SHARE_BYTES = 1 << 20
 #: Waking more threads than this costs more than they add.
@@ -62,7 +62,7 @@ def offsets_of(transfers: Sequence[Transfer]) -> list[int]:
     """Where each transfer lies in a staging buffer, and last the buffer's size."""
     offsets = [0]
     for transfer in transfers:
-        offsets.append(offsets[-1] + -(-transfer_bytes(transfer) // ALIGNMENT) * ALIGNMENT)
+        offsets.append(offsets[-1] + aligned(transfer_bytes(transfer)))
     return offsets
 
 

@@ -67,7 +67,7 @@ class GemmWriter:
     def in_turns(self, groups: Sequence[Sequence[str]]) -> Iterator[tuple[str, Sequence[str]]]:
         """A loop over groups of variables. Gives code for the turn, and the variables through which each group passes.
 
-        A thread runs its epilogue once, so unrolled it spends more time on fetching the code than on running it.
+        A long epilogue runs and compiles faster in a loop than unrolled.
         """
         if len(groups) == 1:
             yield "0", groups[0]

@@ -6,7 +6,7 @@ from typing import Any
 from glinfer_wgpu_gl._runtime.driver import Job, Resource, Transfer
 from glinfer_wgpu_gl._runtime.staging import fault_in, offsets_of, stage, transfer_bytes, unstage
 from glinfer_wgpu_gl._runtime.vulkan.commands import Queue, Region
-from glinfer_wgpu_gl._target import ALIGNMENT
+from glinfer_wgpu_gl._target import aligned
 
 #: So many staged bytes are sent at once, and the device copies them while the host stages the next.
 _SENT_BYTES = 1 << 20
@@ -100,7 +100,7 @@ class Transfers:
                 self._up, self._used = None, 0
                 self._up = self._allocate(wanted)
             self._used = 0
-        start, self._used = self._used, self._used + -(-nbytes // ALIGNMENT) * ALIGNMENT
+        start, self._used = self._used, self._used + aligned(nbytes)
         return self._up, start
 
 

@@ -32,7 +32,7 @@ from glinfer_wgpu_gl._runtime.driver import (
 from glinfer_wgpu_gl._runtime.gpus import typical_limits
 from glinfer_wgpu_gl._runtime.staging import fault_in, offsets_of, stage, threads, transfer_bytes, unstage
 from glinfer_wgpu_gl._runtime.wgpu import native
-from glinfer_wgpu_gl._target import ALIGNMENT, Limits
+from glinfer_wgpu_gl._target import Limits, aligned
 
 _Result = TypeVar("_Result")
 _KINDS: dict[str, Literal["discrete", "integrated", "software"]] = {
@@ -296,4 +296,4 @@ class WgpuDriver(Driver):
 
 def _padded(transfer: Transfer) -> int:
     """The bytes to copy: whole words, as WebGPU needs, and so many that the commands also serve a mask that grows."""
-    return min(-(-transfer_bytes(transfer) // ALIGNMENT) * ALIGNMENT, transfer.buffer.nbytes // 4 * 4)
+    return min(aligned(transfer_bytes(transfer)), transfer.buffer.nbytes // 4 * 4)
