@@ -47,6 +47,8 @@ class NodeInfo:
     state: dict[Hashable, Any]
     #: In a lowering, gives the tensor that random numbers are counted from, and a number for this use of it.
     _draw: Callable[[], Any] | None = None
+    #: In a lowering, on a device that reads counts: gives the size that an int32 scalar holds, given its bound.
+    _count: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from glinfer._frontend.schemas import local_function
 from glinfer._frontend.tensors import SMALL_ELEMENTS
 from glinfer._plan.folding import fold
 from glinfer._plan.lowering import Lowering, NeedsHostError, Part, RefusedError
+from glinfer._plan.padding import Counted, Padding
 from glinfer._plan.scheduling import make_schedule
 from glinfer._registry import Registry
 from glinfer.backend import Device, ProgramDevice, Schedule
@@ -28,13 +29,13 @@ from glinfer.contracts import Operator
 from glinfer.dtypes import is_float
 from glinfer.ir import Constant, Depends, Sym, Tensor
 from glinfer.ir.graph import constant
-from glinfer.ir.known import NeedsRunError, known_values
+from glinfer.ir.known import known_values
 from glinfer.ir.node import forget_remembered
 from glinfer.ir.recipes import Converted
+from glinfer.ir.sizes import NeedsRunError, is_counted
 from glinfer.program import Argument, Computed, FromSizes, Plan, Prefix, RangeCheck, Source
 from glinfer.tensor import views
 from glinfer.tensor.planning import collected_warnings
-from glinfer.tensor.sequential import Counted
 
 _SHAPE_ELEMENTS = 16
 _READ_BACK_ELEMENTS = 64
@@ -48,6 +49,7 @@ class _Lowered(NamedTuple):
     checks: list[views.RangeCheck]
     obstacle: Obstacle | None
     warnings: list[str]
+    padding: Padding
     #: Whether lowering stopped early, to start again with simpler sizes.
     has_learnt: bool = False
 
@@ -91,10 +93,10 @@ class Planner(ABC):
     def plan(self, graph: Graph, start: int, values: Mapping[str, Any], observer: Observer) -> LoadedStage:
         """The stage that begins at a node, for values like those that `observer` has."""
         self.latest_symbols = observer.symbols
-        end, made, ranges, obstacle, warnings, _ = self._lower_until_settled(graph, start, values, observer)
+        end, made, ranges, obstacle, warnings, padding, _ = self._lower_until_settled(graph, start, values, observer)
         guards = observer.symbols.guards
         self.has_symbols |= bool(guards.symbols)
-        sources = _Sources(observer.positions)
+        sources = _Sources(observer.positions, padding)
         results = {name: sources.result(value) for name, value in made.items()}
         checks = [RangeCheck(x.label, sources.source(x.values), *ir.formulas([x.low, x.high])) for x in ranges]
         positions = {tensor.source: position for tensor, position in observer.positions.items()}
@@ -103,7 +105,8 @@ class Planner(ABC):
         )
         arguments = tuple(positions[x.source] for x in schedule.inputs) if schedule else ()
         plan = Plan(tuple(observer.patterns), guards.conditions, None, arguments, tuple(sources.results), tuple(checks))
-        following = (name for node in graph.nodes[end : end + 1] for name in node.reads)
+        following = [name for node in graph.nodes[end : end + 1] for name in node.reads]
+        following += [name for name, x in made.items() if _is_small(x) and x.depends == Depends.SIZES]  # of counts
         read_next = tuple(name for name in following if _is_small(made.get(name)))
         read = {name for node in graph.nodes[start:end] for name in node.reads if name in values}
         dead = tuple(sorted(name for name in read if graph.last_use[name] < end and name not in graph.constants))
@@ -122,7 +125,7 @@ class Planner(ABC):
             else:
                 executable = self.device.load(schedule)
             plan = replace(stage.plan, guards=guards.conditions, program=program)
-        if guards.symbols:
+        if guards.symbols or guards._facts:
             forget_remembered()
         is_narrow = bool(guards.symbols) and not schedule.for_all_sizes
         return LoadedStage(replace(stage, plan=plan, is_narrow=is_narrow), self.device, schedule, executable)
@@ -146,14 +149,13 @@ class Planner(ABC):
         # A step on the host costs far less than a plan for each size, if it is allowed.
         foldable = Depends.NOTHING if self.host_fallback else Depends.SIZES
         counters = functools.partial(observer.lookup, COUNTERS) if COUNTERS in values else None
-        lowering = Lowering(self.registry, self.device, self.options, self.compute_on_host, foldable, counters)
+        padding = Padding(observer.symbols.guards)
+        lowering = Lowering(self.registry, self.device, self.options, self.compute_on_host, foldable, padding, counters)
         traced: dict[str, Any] = {}
 
         def lookup(name: str) -> Any:
             if name not in traced:
                 traced[name] = constant(graph.constants[name]) if name in graph.constants else observer.lookup(name)
-            if isinstance(traced[name], Counted):
-                raise NeedsRunError
             return traced[name]
 
         end = start
@@ -167,13 +169,13 @@ class Planner(ABC):
                     traced.update(lowering.lower(node, lookup))
                     end += 1
                     if may_stop and observer.symbols.learn():
-                        return _Lowered(end, {}, [], None, warnings, has_learnt=True)
+                        return _Lowered(end, {}, [], None, warnings, padding, has_learnt=True)
             except (NeedsRunError, NeedsHostError) as error:
                 if end == start:
-                    return _Lowered(start + 1, {}, [], _obstacle(error), warnings)
+                    return _Lowered(start + 1, {}, [], _obstacle(error), warnings, padding)
         names = [name for node in graph.nodes[start:end] for name in node.outputs]
         made = {name: traced[name] for name in names if graph.last_use.get(name, -1) >= end}
-        return _Lowered(end, made, lowering.finish(list(made.values())), None, warnings)
+        return _Lowered(end, made, lowering.finish(list(made.values())), None, warnings, padding)
 
 
 def _obstacle(error: Exception) -> Obstacle:
@@ -186,15 +188,15 @@ def _obstacle(error: Exception) -> Obstacle:
 class _Sources:
     """Finds where each result of a plan comes from, and gathers the tensors that only the device can give."""
 
-    def __init__(self, inputs: Mapping[Tensor, int]) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: Mapping[Tensor, int], padding: Padding) -> None:
+        self._inputs, self._padding = inputs, padding
         self.computed: dict[Tensor, int] = {}
         self.results: list[Source] = []
 
     def result(self, value: Any) -> Result:
         if value is None or isinstance(value, list):
             return None if value is None else tuple(map(self.result, value))
-        if isinstance(value, Counted):
+        if isinstance(value := self._padding.result(value), Counted):
             shape = ir.formulas(value.shape)
             self.results.append(Prefix(self.source(value.elements), shape, value.axis, self.source(value.size)))
         else:
@@ -228,6 +230,6 @@ def _constant_of(tensor: Tensor) -> Constant:
 
 def _is_small(value: Any) -> bool:
     """Whether a value may be a shape, a scale or a condition, which the next stage reads on the host."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or any(map(is_counted, value.shape)):
         return False
     return ir.hint(value.size) <= _READ_BACK_ELEMENTS and (value.ndim <= 1 or not is_float(value.dtype))

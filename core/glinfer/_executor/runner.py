@@ -1,4 +1,4 @@
-"""Runs a graph as a series of stages. A stage ends where a shape depends on data, or a node needs the host."""
+"""Runs a graph as a series of stages. A stage ends where planning needs a computed value, or the host."""
 
 from __future__ import annotations
 

@@ -63,11 +63,11 @@ class Stage:
         """A size of one of its results, or ("element", position) of one. None if the plan does not say."""
         result = self.results.get(name)
         source = self.plan.results[result] if isinstance(result, int) else None
+        if isinstance(source, Prefix) and (axis == source.axis or not isinstance(axis, int)):
+            return ("counted", getattr(source.size, "position", result)) if axis == source.axis else None
         described: Any = self.plan.inputs[source.position] if isinstance(source, Argument) else source
         sizes = getattr(described, "shape" if isinstance(axis, int) else "elements", None) or ()
         position = axis if isinstance(axis, int) else axis[1]
-        if isinstance(source, Prefix) and axis == source.axis:
-            return ("counted", result)
         return sizes[position] if position < len(sizes) else None
 
 

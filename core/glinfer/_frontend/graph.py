@@ -144,7 +144,7 @@ def read_graph(proto: onnx.GraphProto, imports: Imports) -> Graph:
 
 
 def _unless_repeated(node: Node, masks: dict[str, str]) -> Node:
-    """A NonZero of a mask that has had one, as an Identity. Each ends a stage, and PyTorch has one for each x[mask]."""
+    """A NonZero of a mask that has had one, as an Identity. PyTorch has one for each x[mask], in any stage."""
     if (node.domain, node.op_type, len(node.inputs), len(node.outputs)) != ("", "NonZero", 1, 1):
         return node
     if (first := masks.setdefault(node.inputs[0], node.outputs[0])) == node.outputs[0]:

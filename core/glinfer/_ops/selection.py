@@ -1,4 +1,4 @@
-"""NonZero, Compress and NonMaxSuppression on the device. Each fills room for its largest result, and gives a count."""
+"""NonZero, Compress and NonMaxSuppression on the device. The size of each result is a count that the device makes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,18 +6,21 @@ from typing import Any
 from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.table import Table
+from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.ir import Depends, as_index, is_empty, maximum, minimum, unflatten
 from glinfer.tensor import Expr, Size, Tensor
-from glinfer.tensor.sequential import Counted
 from glinfer.tensor.sorting import count_below
 
 OPERATORS = Table()
 
 
-def _refuse_constants(*operands: Tensor) -> None:
+def _counter(node: NodeInfo, *operands: Tensor) -> Callable[..., Size]:
+    if node._count is None:
+        raise UnsupportedError("the size of its result depends on its data")
     if all(x.depends == Depends.NOTHING for x in operands):
         raise UnsupportedError("it is folded on the host")
+    return node._count
 
 
 def _running_counts(counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,34 +29,25 @@ def _running_counts(counts: Tensor) -> tuple[Tensor, Tensor]:
     return totals, T.map([], lambda: T.load_or(totals, [counts.size - 1], 0), dtypes.INT32)
 
 
-def _chosen(flags: Tensor) -> tuple[Tensor, Tensor]:
-    """The positions at which a vector is true, followed by numbers of no meaning, and how many they are."""
-    totals, count = _running_counts(T.cast(flags, dtypes.INT32))
-    return T.stored(T.map(flags.shape, lambda n: count_below(totals, (), n + 1), dtypes.INT32)), count
+def _positions(length: Size, extent: Size, position: Callable[[Expr], Any]) -> Tensor:
+    """A vector of positions along an axis. Their range is stated, so that a Gather need not check it."""
+    result = T.stored(T.map([length], lambda n: T.clip(as_index(position(n)), 0, extent - 1), dtypes.INT32))
+    result.bounds = 0, extent - 1
+    return result
 
 
-def _counted(shape: T.Shape, axis: int, count: Tensor, element: Callable[..., Any], dtype: dtypes.DType) -> Counted:
-    """`shape` is the largest result's. Its elements are laid out for the size `count` along an axis."""
-    if is_empty(T.product(shape)):
-        return Counted(T.full([0], 0, dtype), shape, axis, count)
-
-    def flat(offset: Expr) -> Any:
-        line, inner = unflatten(offset, (T.product(shape[: axis + 1]), T.product(shape[axis + 1 :])))
-        before, position = as_index(0), line
-        if axis:
-            before = as_index(
-                T.cast(T.cast(line, dtypes.UINT32) / T.cast(T.maximum(count[()], 1), dtypes.UINT32), dtypes.INT32)
-            )
-            position = line - before * as_index(count[()])
-        return element(*unflatten(before, shape[:axis]), position, *unflatten(inner, shape[axis + 1 :]))
-
-    return Counted(T.map([T.product(shape)], flat, dtype), shape, axis, count)
+def _chosen(mask: Tensor, length: Size, count: Callable[..., Size]) -> Tensor:
+    """The offsets of the true elements, among the first `length` of a tensor."""
+    flags = T.narrow(T.reshape(T.cast(mask, dtypes.BOOL), [mask.size]), 0, 0, length)
+    totals, total = _running_counts(T.cast(flags, dtypes.INT32))
+    return _positions(count(total, length, mask), length, lambda n: count_below(totals, (), n + 1))
 
 
 @OPERATORS.op("NonZero", since=9)
-def non_zero(x: Tensor) -> tuple[Counted]:
-    _refuse_constants(x)
-    positions, count = _chosen(T.reshape(T.cast(x, dtypes.BOOL), [x.size]))
+def non_zero(x: Tensor, *, node: NodeInfo) -> Tensor:
+    positions = _chosen(x, x.size, _counter(node, x))
+    if is_empty(x.size):
+        return T.full((x.ndim, 0), 0, dtypes.INT64)
 
     def coordinate(axis: Expr, n: Expr) -> Any:
         value = as_index(0)
@@ -61,22 +55,18 @@ def non_zero(x: Tensor) -> tuple[Counted]:
             value = T.where(axis == number, index, value)
         return value
 
-    return (_counted((x.ndim, x.size), 1, count, coordinate, dtypes.INT64),)
+    return T.map((x.ndim, positions.size), coordinate, dtypes.INT64)
 
 
 @OPERATORS.op("Compress", since=9)
-def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> tuple[Counted]:
-    _refuse_constants(condition)
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None, node: NodeInfo) -> Tensor:
+    count = _counter(node, condition)
     x, along = (T.reshape(x, [x.size]), 0) if axis is None else (x, T.axis_of(axis, x.ndim))
     if condition.ndim != 1:
         raise ModelError(f"the condition must have one axis, and has the shape {list(condition.shape)}")
-    length = minimum(condition.size, x.shape[along])
-    positions, count = _chosen(T.narrow(condition, 0, 0, length))
-
-    def element(*i: Expr) -> Expr:
-        return x[T.replaced(i, along, positions[i[along]])]
-
-    return (_counted(T.replaced(x.shape, along, length), along, count, element, x.dtype),)
+    positions = _chosen(condition, minimum(condition.size, x.shape[along]), count)
+    shape = T.replaced(x.shape, along, positions.size)
+    return T.map(shape, lambda *i: x[T.replaced(i, along, positions[i[along]])], x.dtype)
 
 
 @OPERATORS.op("NonMaxSuppression", since=10)
@@ -88,14 +78,14 @@ def non_max_suppression(
     score_threshold: Tensor | None = None,
     *,
     center_point_box: int = 0,
-) -> tuple[Counted]:
+    node: NodeInfo,
+) -> Tensor:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ModelError(f"the boxes {list(boxes.shape)} do not fit the scores {list(scores.shape)}")
-    _refuse_constants(boxes, scores)
-    batch, classes, length = scores.shape
+    count, (batch, classes, length) = _counter(node, boxes, scores), scores.shape
     most = _within(max_output_boxes_per_class, length)
     if is_empty(batch * classes * most):
-        return (Counted(T.full([0], 0, dtypes.INT64), (0, 3), 0, T.full([], 0, dtypes.INT32)),)
+        return T.full([0, 3], 0, dtypes.INT64)
     is_eligible = (
         T.full(scores.shape, True, dtypes.BOOL) if score_threshold is None else scores > T.reshape(score_threshold, [])
     )
@@ -104,16 +94,20 @@ def non_max_suppression(
     overlap = T.full([], 0, dtypes.FLOAT32) if iou_threshold is None else T.reshape(iou_threshold, [])
     suppression = T.Suppression(_corners(boxes, center_point_box), T.argsort(keys, descending=True), eligible, overlap)
     kept = T.stored(Tensor((batch, classes, most + 1), dtypes.INT32, suppression))
-    totals, count = _running_counts(T.map([batch * classes], lambda n: kept[n // classes, n % classes, most]))
-    lines = T.stored(T.map([batch * classes * most], lambda n: count_below(totals, (), n + 1), dtypes.INT32))
+    totals, total = _running_counts(T.map([batch * classes], lambda n: kept[n // classes, n % classes, most]))
+    lines = _positions(count(total, batch * classes * most), batch * classes, lambda n: count_below(totals, (), n + 1))
+
+    def box(n: Expr) -> Expr:
+        line = as_index(lines[n])
+        return kept[(*unflatten(line, (batch, classes)), n - as_index(T.load_or(totals, [line - 1], 0)))]
+
+    chosen = _positions(lines.size, length, box)
 
     def element(n: Expr, field: Expr) -> Any:
-        line = as_index(lines[n])
-        image, label = unflatten(line, (batch, classes))
-        box = as_index(kept[image, label, n - as_index(T.load_or(totals, [line - 1], 0))])
-        return T.where(field == 0, image, T.where(field == 1, label, box))
+        image, label = unflatten(as_index(lines[n]), (batch, classes))
+        return T.where(field == 0, image, T.where(field == 1, label, as_index(chosen[n])))
 
-    return (_counted((batch * classes * most, 3), 0, count, element, dtypes.INT64),)
+    return T.map((lines.size, 3), element, dtypes.INT64)
 
 
 def _within(wanted: Size, length: Size) -> Size:

@@ -19,15 +19,16 @@ from glinfer._frontend.graph import Graph, Node
 from glinfer._frontend.tensors import MAX_RANK
 from glinfer._plan.checks import RangeChecks
 from glinfer._plan.folding import fold
+from glinfer._plan.padding import Padding
 from glinfer._plan.rounding import require_rounding
 from glinfer._registry import Registry
 from glinfer.backend import Device
 from glinfer.contracts import NodeInfo, Subgraph
 from glinfer.errors import BackendError, GlinferError, ModelError, PluginError, UnsupportedError
-from glinfer.ir import Constant, Depends, Tensor, current, post_order, upper_bound
+from glinfer.ir import Constant, Depends, Size, Tensor, current, post_order, upper_bound
 from glinfer.ir.graph import constant, label_new, map_
-from glinfer.ir.known import NeedsRunError, known_array, known_values
-from glinfer.tensor.sequential import Counted
+from glinfer.ir.known import known_array, known_values
+from glinfer.ir.sizes import CountNeededError, NeedsRunError, is_counted
 from glinfer.tensor.views import RangeCheck
 
 #: Gives the value of a name: a Tensor, a list of them (a sequence), or None (an empty optional).
@@ -87,12 +88,13 @@ def bind_node(
     compute: Callable[..., Any],
     options: Mapping[str, Any],
     draw: Callable[[], Any] | None = None,
+    count: Callable[..., Size] | None = None,
 ) -> tuple[dict[str, Any], Callable[[], NodeInfo]]:
     """The attributes and the NodeInfo for a contract, with graphs made callable by `wrap`."""
 
     def info() -> NodeInfo:
         state = node.memo.setdefault("state", {})
-        return NodeInfo(node.opset, tuple(map(bool, node.outputs)), compute, options, state, draw)
+        return NodeInfo(node.opset, tuple(map(bool, node.outputs)), compute, options, state, draw, count)
 
     return {name: wrap(value) if isinstance(value, Graph) else value for name, value in node.attributes.items()}, info
 
@@ -134,8 +136,6 @@ def planning_value(role: str, value: Any) -> Any:
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list):
         return [tensor for item in value for tensor in tensors_in(item)]
-    if isinstance(value, Counted):
-        return [value.elements, value.size]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -159,9 +159,7 @@ class _Inlined:
             return values[name]
 
         for node in self.graph.nodes:
-            values.update(made := self.lowering.lower(node, lookup))
-            if any(isinstance(value, Counted) for value in made.values()):
-                raise NeedsRunError
+            values.update(self.lowering.lower(node, lookup))
         require_rounding(tensors_in([lookup(name) for name in self.graph.outputs if name in self.graph.shared]))
         return [lookup(name) for name in self.graph.outputs]
 
@@ -176,6 +174,7 @@ class Lowering:
     fold_on_host: Callable[[Node, list[Any]], list[Any]]
     #: The most that a folded node's inputs may depend on. Folding what depends on sizes ties the plan to them.
     foldable: Depends
+    padding: Padding
     #: Gives the input from which random operators count, if the run has one.
     run_counters: Callable[[], Tensor] | None = None
     _draws: Counter[str] = field(default_factory=Counter)
@@ -186,6 +185,7 @@ class Lowering:
     def lower(self, node: Node, lookup: Lookup) -> dict[str, Any]:
         """The node's outputs by name. Raises NeedsRunError or NeedsHostError if it cannot join this plan."""
         inputs = [lookup(name) if name else None for name in node.inputs]
+        operands = tensors_in(inputs)
         require_rounding(tensors_in([x for name, x in zip(node.inputs, inputs, strict=True) if name in node.shared]))
         with self._checks.blaming_indices(), blaming(node):
             key = "types", signature_of(inputs)
@@ -200,11 +200,16 @@ class Lowering:
                     named = zip(node.outputs, results, strict=False)
                     outputs = {name: _typed(value, node.memo[key].get(name)) for name, value in named if name}
                     made = tensors_in(list(outputs.values()))
-                    _check_sizes(made, inputs)
+                    if self.padding.counts:
+                        made = self._pad(made, operands, first)
+                        outputs = {name: _nested(self.padding.for_readers, value) for name, value in outputs.items()}
+                    _check_sizes(made, operands)
                     for tensor in made:
                         tensor._is_declared = True
                     self._admit(node, made + [check.values for check in self._checks.asked[first:]])
             except NeedsHostError:
+                if any(map(self.padding.involves_count, operands)):
+                    raise CountNeededError from None  # the device may yet take it at its true size
                 if not self._can_fold(node, inputs):
                     raise
                 results = self.fold_on_host(node, [_nested(known_array, value) for value in inputs])
@@ -220,12 +225,10 @@ class Lowering:
         if not schemas.local_function(node):
             if contract := find("lowering"):
                 draw = functools.partial(self._draw, node)
-                bound = bind_node(node, wrap, _compute_in_line, self.options, draw)
+                count = self.padding.count if self.device.reads_counts else None
+                bound = bind_node(node, wrap, _compute_in_line, self.options, draw, count)
                 try:
-                    results = contract._invoke(inputs, *bound, planning_value)
-                    if self.device.reads_counts or not any(isinstance(x, Counted) for x in results):
-                        return results
-                    contract = None
+                    return contract._invoke(inputs, *bound, planning_value)
                 except UnsupportedError as error:
                     reason = str(error)
             if find("control"):
@@ -239,6 +242,15 @@ class Lowering:
             return call_body(node, body, inputs, wrap(body))
         except NeedsHostError:
             raise NeedsRunError from None  # the body then runs as a graph of its own, node by node
+
+    def _pad(self, made: list[Tensor], operands: list[Tensor], first_check: int) -> list[Tensor]:
+        """Pad a node's results and its checks. One that counts among plain operands has no choice but its bound."""
+        if any(sum(map(is_counted, x.shape)) > 1 for x in made):
+            raise CountNeededError  # a plan could not end with such a result
+        self.padding.pad(operands)
+        padded = self.padding.pad(made, at_any_cost=not any(map(self.padding.involves_count, operands)))
+        self._checks.asked[first_check:] = map(self.padding.check, self._checks.asked[first_check:])
+        return padded
 
     def _draw(self, node: Node) -> tuple[Tensor, int]:
         if self.run_counters is None:
@@ -261,7 +273,8 @@ class Lowering:
 
     def finish(self, results: list[Any]) -> list[RangeCheck]:
         """End a plan with these results. Gives the checks that each of its runs must make."""
-        self._fold_refused_sizes(tensors_in(results) + [check.values for check in self._checks.asked])
+        self.padding.keep_roundings()
+        self._fold_refused_sizes(self.padding.pad(tensors_in(results)) + [x.values for x in self._checks.asked])
         return self._checks.for_each_run()
 
     def _fold_refused_sizes(self, data: Sequence[Tensor]) -> None:
@@ -282,7 +295,7 @@ class Lowering:
         return not (node.subgraphs or is_random or any(x.depends > self.foldable for x in tensors_in(inputs)))
 
 
-def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:
+def _check_sizes(outputs: list[Tensor], inputs: list[Tensor]) -> None:
     """Refuse an absurd tensor now, while it is only a formula."""
     for tensor in outputs:
         if tensor.ndim > MAX_RANK:
@@ -293,7 +306,7 @@ def _check_sizes(outputs: list[Tensor], inputs: list[Any]) -> None:
         described = f"a tensor of shape {[current(n) for n in tensor.shape]} is too large"
         if tensor.size > _MAX_ELEMENTS:
             raise ModelError(f"{described}: the limit is {_MAX_ELEMENTS:,} elements")
-        grown = current(tensor.size) > _MAX_GROWTH * sum(current(x.size) for x in tensors_in(inputs))
+        grown = current(tensor.size) > _MAX_GROWTH * sum(current(x.size) for x in inputs)
         if tensor.depends != Depends.DATA and grown and tensor.size * itemsize > _MAX_GENERATED_BYTES:
             raise ModelError(f"{described}: the limit for a generated constant is {_MAX_GENERATED_BYTES >> 30} GiB")
 
@@ -306,7 +319,7 @@ def _nested(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _typed(value: Any, dtype: dtypes.DType | None) -> Any:
     """A result under the type that the schema gives it, so that a lowering need not mind float16."""
-    if not isinstance(value, Tensor | Counted | list | None):
+    if not isinstance(value, Tensor | list | None):
         raise PluginError(f"its function gave {type(value).__name__}, not a tensor")
     if dtype is None or not isinstance(value, Tensor) or value.dtype == dtype:
         return value

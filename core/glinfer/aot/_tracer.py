@@ -25,7 +25,7 @@ from glinfer._plan.lowering import blaming
 from glinfer.aot._flow import record_branch, record_loop
 from glinfer.aot._values import ANY_SIZE, Placeholder, Recording, examples_of, free_axes
 from glinfer.errors import GlinferError
-from glinfer.ir.known import NeedsRunError
+from glinfer.ir.sizes import NeedsRunError
 from glinfer.program import Argument, Call, Computed, FromSizes, Prefix, Source, evaluator
 from glinfer.tensor.views import replaced
 

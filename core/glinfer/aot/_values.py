@@ -16,7 +16,7 @@ from glinfer.backend import DeviceInfo, DeviceTensor
 from glinfer.dtypes import Array, DType
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Constant
-from glinfer.ir.known import NeedsRunError
+from glinfer.ir.sizes import NeedsRunError
 from glinfer.program import Blob, Block, Instruction, Plan
 
 #: A size of which nothing is known.

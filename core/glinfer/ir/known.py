@@ -17,7 +17,7 @@ from glinfer.ir.graph import Depends, Input, Map, Reduce, Tensor
 from glinfer.ir.interpret import Interpreter
 from glinfer.ir.node import Expr, post_order, walk
 from glinfer.ir.scalar_ops import compute
-from glinfer.ir.sizes import Size, Sym, current, hint, maximum, minimum, product
+from glinfer.ir.sizes import NeedsRunError, Size, Sym, current, hint, maximum, minimum, product
 
 #: Tensors up to this size are evaluated an element at a time, which keeps their symbols.
 _SYMBOLIC_ELEMENTS = 64
@@ -37,10 +37,6 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "eq": operator.eq,
     "cast": lambda size: size,
 }
-
-
-class NeedsRunError(Exception):
-    """Planning cannot go on until what comes before has run. The plan ends here, and another follows."""
 
 
 def known_values(root: Tensor) -> Array:

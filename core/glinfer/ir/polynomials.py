@@ -9,6 +9,9 @@ from typing import TypeAlias
 
 from glinfer.program import Formula
 
+#: Begins the name of a count, and so stands in the text of each atom that depends on one.
+COUNT_MARK = "#"
+
 
 @dataclass(eq=False)
 class Atom:
@@ -20,6 +23,10 @@ class Atom:
     hint: int
     low: int
     high: int
+
+    @property
+    def is_counted(self) -> bool:
+        return COUNT_MARK in self.text
 
 
 #: The factor of each product of atoms. A product's atoms are in the order of their texts.

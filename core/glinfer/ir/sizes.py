@@ -11,12 +11,20 @@ from typing import Any, TypeAlias, TypeVar
 
 from glinfer.ir import polynomials
 from glinfer.ir.conditions import Condition, Conditions
-from glinfer.ir.polynomials import Atom, Terms
+from glinfer.ir.polynomials import COUNT_MARK, Atom, Terms
 from glinfer.program import Formula, evaluator
 
 #: Integers below this are exact even where a shader holds them in floats.
 EXACT_EVERYWHERE = 1 << 24
 _Result = TypeVar("_Result")
+
+
+class NeedsRunError(Exception):
+    """Planning cannot go on until what comes before has run. The plan ends here, and another follows."""
+
+
+class CountNeededError(NeedsRunError):
+    """A bound will not do for a size that the device counts, so the count must be read back."""
 
 
 class Guards:
@@ -31,6 +39,8 @@ class Guards:
         #: Whether a guard still narrows the range of its atom. That ends once the nodes are lowered.
         self._narrows = True
         self._conditions = Conditions()
+        #: What is known of counts by how they were made. No run has to test it.
+        self._facts = Conditions()
         self._latest: Condition | None = None
         self._equations = 0
         self._atoms: dict[str, Sym] = {}
@@ -49,6 +59,13 @@ class Guards:
         self._conditions.at_least(symbol._terms, low)
         self._conditions.at_least(_terms(-symbol), -high)
         return symbol
+
+    def _count(self, number: int, bound: Size) -> Sym:
+        """A size in `0..bound` that only the device knows. A comparison that its range leaves open raises."""
+        high = min(upper_bound(bound), 2**31 - 1)
+        count = self._atom(f"{COUNT_MARK}{number}", lambda: ("count", number), current(bound), hint(bound), 0, high)
+        self._facts.at_least(_terms(bound - count), 0)
+        return count
 
     @property
     def conditions(self) -> tuple[Formula, ...]:
@@ -75,6 +92,7 @@ class Guards:
             self._lower_bounds.clear()
 
     def _require_at_least(self, size: Size, least: int) -> None:
+        _refuse_count(size)
         self._latest = condition = self._conditions.at_least(_terms(size), least)
         self._equations += condition.is_equation
         if self._narrows:
@@ -199,6 +217,7 @@ class Sym:
         if not difference._current:
             self._guards._require_equal(difference, 0)
         elif lower_bound(difference) <= 0 <= upper_bound(difference):
+            _refuse_count(difference)
             self._guards._latest = self._guards._conditions.nonzero(difference._terms)
         return not difference._current
 
@@ -243,14 +262,21 @@ def lower_bound(size: Size) -> int:
     least = guards._lower_bounds.get(size.key)
     if least is None:
         least = polynomials.least_value(terms)
-        if (
-            least < 0
-            and len(terms) > 1 + (() in terms)
-            and (guarded := guards._conditions.least_value(terms)) is not None
-        ):
-            least = max(least, guarded)
+        if least < 0 and len(terms) > 1 + (() in terms):
+            known = (guards._facts if is_counted(size) else guards._conditions).least_value(terms)
+            least = least if known is None else max(least, known)
         guards._lower_bounds[size.key] = least
     return least
+
+
+def is_counted(size: Size) -> bool:
+    """Whether a size depends on a count, which only the device knows."""
+    return isinstance(size, Sym) and any(atom.is_counted for atoms in size._terms for atom in atoms)
+
+
+def _refuse_count(size: Size) -> None:
+    if is_counted(size):
+        raise CountNeededError
 
 
 def exact_indices(*sizes: Size) -> int:
@@ -318,12 +344,15 @@ def _extreme(pick: Callable[[Any, Any], Any], a: Size, b: Size) -> Size:
         return a if upper_bound(excess) <= 0 else b
     assert isinstance(excess, Sym)
     guards, text = excess._guards, f"{pick.__name__}({', '.join(sorted(map(repr, (a, b))))})"
-    if guards._narrows if guards._decided is None else text in guards._decided:
+    if not is_counted(excess) and (guards._narrows if guards._decided is None else text in guards._decided):
         # A tie goes to the first operand, so that is the one which usually wins.
         chosen: Size = pick(a, b) if pick(hint(a), hint(b)) == hint(a) else pick(b, a)
         return chosen
     measures = (pick(measure(a), measure(b)) for measure in (current, hint, lower_bound, upper_bound))
-    return guards._atom(text, lambda: (pick.__name__, *formulas([a, b])), *measures)
+    extreme = guards._atom(text, lambda: (pick.__name__, *formulas([a, b])), *measures)
+    for operand in (a, b) if is_counted(excess) else ():
+        guards._facts.at_least(_terms(operand - extreme if pick is min else extreme - operand), 0)
+    return extreme
 
 
 def at_most(a: Size, b: Size) -> Size:

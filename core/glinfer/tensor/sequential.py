@@ -1,11 +1,9 @@
 """Primitives whose work is a sequence of dependent steps. They have no expansion, so only some devices get them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from glinfer.ir.graph import Primitive, Tensor
 from glinfer.ir.node import Expr
-from glinfer.ir.sizes import Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +31,3 @@ class Recurrence(Primitive):
     second: Expr | None
     next_h: Expr
     next_c: Expr
-
-
-class Counted(NamedTuple):
-    """An operator's result whose size along one axis depends on data. Only that size is read back.
-
-    The result's elements, row-major, are the first of `elements`.
-    """
-
-    elements: Tensor
-    shape: tuple[Size, ...]  # of the largest result
-    axis: int
-    size: Tensor  # one int32

@@ -13,7 +13,7 @@ from glinfer.ir.graph import Depends, Input, Map, Tensor, broadcast_load, broadc
 from glinfer.ir.index import flatten, unflatten, variables
 from glinfer.ir.known import known_array
 from glinfer.ir.node import Expr, walk
-from glinfer.ir.sizes import Size, Sym, current, exact_quotient, is_empty, lower_bound, product, same_shape
+from glinfer.ir.sizes import Size, Sym, current, exact_quotient, is_counted, is_empty, lower_bound, product, same_shape
 
 #: The most tensors that one Map joins, which is within every device's count of inputs.
 _JOIN_WIDTH = 4
@@ -200,7 +200,8 @@ def positions(indices: Tensor, extent: Size, *, from_end: bool = True) -> Tensor
         i = ex.as_index(index)
         return ex.apply("min", ex.apply("max", ex.apply("where", i < 0, i + extent, i), 0), high)
 
-    proven = indices.bounds and indices.bounds[0] >= low and indices.bounds[1] <= high  # a guard costs no read-back
+    margins = (indices.bounds[0] - low, high - indices.bounds[1]) if indices.bounds else (-1,)
+    proven = all((lower_bound(n) if is_counted(n) else n) >= 0 for n in margins)  # a guard costs no read-back
     if not proven and indices.depends and not is_empty(indices.size) and not _is_within(indices, low, high):
         _checks.get([]).append(RangeCheck("", indices, low, high))
     return elementwise(wrap, indices, dtype=INT32)

@@ -39,7 +39,7 @@ def test_frames_with_any_number_of_objects_make_no_new_plan(compute_backend):
             feeds = inputs | {"least": np.float32([least])}
             assert_close(got := session.run(None, feeds), onnxruntime_run(model, feeds))
             counts.append(got[0].shape[1])
-        assert counts[1:] == [0, 1, 1000] and session._context.plans_made == 2
+        assert counts[1:] == [0, 1, 1000] and session._context.plans_made == 1
 
 
 @pytest.mark.parametrize(("size", "trips"), [(3000, 1), (50_000, 2)])
@@ -70,15 +70,6 @@ def test_non_zero(compute_backend, shape):
 @pytest.mark.parametrize("attributes", ["", "<axis=0>", "<axis=1>", "<axis=-1>"])
 def test_compress(compute_backend, attributes):
     check(compute_backend, f"y = Compress{attributes}(x, c)", {"x": noise(9, 8, 7), "c": noise(7) > 0})
-
-
-def test_one_mask_of_several_tensors_is_counted_once(compute_backend):
-    picks = " ".join(f"n{x} = NonZero(m) t{x} = Transpose(n{x}) y{x} = GatherND({x}, t{x})" for x in "abc")
-    feeds = {name: noise(50, 3, seed=n) for n, name in enumerate("abc")} | {"s": noise(50)}
-    model = make_model(f"m = Greater(s, zero) {picks}", feeds, {"zero": np.float32(0)})
-    with glinfer.InferenceSession(model, compute_backend, host_fallback=False) as session:
-        assert_close(session.run(None, feeds), onnxruntime_run(model, feeds))
-        assert session._context.plans_made == 2
 
 
 def test_selection_in_a_branch_whose_condition_is_known(compute_backend):

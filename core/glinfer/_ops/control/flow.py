@@ -15,7 +15,8 @@ from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo, Subgraph
 from glinfer.errors import InputError, ModelError
 from glinfer.ir import Depends, Sym
-from glinfer.ir.known import NeedsRunError, known_values
+from glinfer.ir.known import known_values
+from glinfer.ir.sizes import NeedsRunError
 from glinfer.tensor import Tensor
 from glinfer.tensor.views import unchecked
 

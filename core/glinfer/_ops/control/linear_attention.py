@@ -17,7 +17,7 @@ from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.ir import as_index
-from glinfer.ir.known import NeedsRunError
+from glinfer.ir.sizes import NeedsRunError
 from glinfer.tensor import Expr, Tensor
 
 OPERATORS = Table("com.microsoft")

@@ -12,7 +12,7 @@ from glinfer.contracts import NodeInfo
 from glinfer.dtypes import FLOAT32, compute_type
 from glinfer.errors import ModelError, UnsupportedError
 from glinfer.ir import Sym, ceil_div, hint
-from glinfer.ir.known import NeedsRunError
+from glinfer.ir.sizes import NeedsRunError
 from glinfer.tensor import Tensor
 
 OPERATORS = Table()

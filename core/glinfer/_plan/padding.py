@@ -1,0 +1,269 @@
+"""Sizes that depend on data, such as how many boxes NonMaxSuppression keeps. Their tensors are padded to a bound.
+
+Such a count is a symbol while nodes are lowered. Each tensor that involves one is then rewritten with room for the
+largest count, and reads the true count on the device. What lies in the padding has no meaning, and reaches no result.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from operator import add, mul
+from typing import Any, NamedTuple
+
+from glinfer import dtypes, ir
+from glinfer import tensor as T
+from glinfer.errors import UnsupportedError
+from glinfer.ir import Depends, Expr, Guards, Map, Reduce, Shape, Size, Sym, Tensor
+from glinfer.ir.sizes import CountNeededError, is_counted
+from glinfer.program import Formula
+from glinfer.tensor.views import RangeCheck
+
+#: The most elements that a padded tensor may compute. With more, waiting for the count is likely to be faster.
+_MOST_WORK = 1 << 20
+#: Where the bound is a symbol, it may compute so many for each element of the bound.
+_MOST_WIDTH = 16
+_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
+    "+": add, "*": mul, "//": ir.quotient_or_zero, "min": ir.minimum, "max": ir.maximum,
+}  # fmt: skip
+_OPERATIONS = {"+": "add", "*": "mul", "min": "min", "max": "max"}
+
+
+class Counted(NamedTuple):
+    """A result whose size along one axis depends on data. Its elements, row-major, are the first of `elements`."""
+
+    elements: Tensor
+    shape: Shape  # of the largest result
+    axis: int
+    size: Tensor  # one int32
+
+
+@dataclass
+class Padding:
+    """The counts of one plan. Its methods raise CountNeededError where a bound will not do."""
+
+    guards: Guards
+    #: Each count's tensor, and its bound.
+    counts: list[tuple[Tensor, Size]] = field(default_factory=list)
+    _padded: dict[Tensor, Tensor] = field(default_factory=dict)
+    #: By the identity of what was counted, which is kept alive here.
+    _symbols: dict[object, tuple[Sym, Tensor, Tensor | None]] = field(default_factory=dict)
+    _sizes: dict[object, Tensor] = field(default_factory=dict)
+
+    def count(self, value: Tensor, bound: Size, mask: Tensor | None = None) -> Size:
+        """The size that an int32 scalar holds, which is at most `bound`. Counts of one `mask` are one symbol."""
+        if ir.is_empty(bound):
+            return 0
+        key = id(value if mask is None else mask), ir.size_key(bound)
+        if key not in self._symbols:
+            [padded], room = self.pad([value], at_any_cost=True), self._room(bound)
+            self.counts.append((T.map([], lambda: T.clip(ir.as_index(padded[()]), 0, room)), room))
+            self._symbols[key] = self.guards._count(len(self.counts) - 1, bound), value, mask
+        return self._symbols[key][0]
+
+    def involves_count(self, tensor: Tensor) -> bool:
+        return self._padded.get(tensor, tensor) is not tensor
+
+    def pad(self, tensors: Sequence[Tensor], *, at_any_cost: bool = False) -> list[Tensor]:
+        """The tensors with room for their largest counts. One that involves no count is its own result."""
+        if not self.counts:
+            return list(tensors)
+        # Only tensors that involve no count are given an origin, so the search ends at the earlier nodes.
+        for x in ir.post_order(tensors, lambda x: () if x.origin or x in self._padded else x.source.operands):
+            if x not in self._padded:
+                is_plain = x.origin or not (any(map(self.involves_count, x.source.operands)) or _holds_count(x))
+                self._padded[x] = x if is_plain else self._rewritten(x, at_any_cost)
+        return [self._padded[x] for x in tensors]
+
+    def for_readers(self, tensor: Tensor) -> Tensor:
+        """What later nodes read. They need not know of counts, unless its shape or its values are sizes."""
+        is_plain = tensor.depends == Depends.DATA and not any(map(is_counted, tensor.shape))
+        return self._padded.get(tensor, tensor) if is_plain else tensor
+
+    def result(self, tensor: Tensor) -> Tensor | Counted:
+        """A padded tensor as a plan gives it."""
+        padded, axes = self._padded.get(tensor, tensor), [n for n, size in enumerate(tensor.shape) if is_counted(size)]
+        if not axes:
+            return padded
+        [axis], shape = axes, self._rooms(tensor.shape)
+        lines, width = T.product(shape[: axis + 1]), T.product(shape[axis + 1 :])
+        size = tensor.shape[axis]
+        scalar = self._sizes.setdefault(ir.size_key(size), T.map([], lambda: self._value(size)))
+
+        def element(offset: Expr) -> Expr:
+            line, inner = ir.unflatten(offset, (lines, width))
+            before = ir.as_index(0) if ir.same_size(lines, shape[axis]) else _quotient(line, self._value(size))
+            place = line - before * self._value(size)
+            return padded[(*ir.unflatten(before, shape[:axis]), place, *ir.unflatten(inner, shape[axis + 1 :]))]
+
+        empty = ir.is_empty(lines * width)
+        elements = T.full([0], 0, tensor.dtype) if empty else T.map([lines * width], element, tensor.dtype)
+        elements.origin = scalar.origin = padded.origin
+        return Counted(elements, shape, axis, scalar)
+
+    def check(self, check: RangeCheck) -> RangeCheck:
+        """A range check that passes over the padding."""
+        [padded] = self.pad([check.values])
+        if is_counted(check.low) or is_counted(check.high):
+            raise CountNeededError
+        if not any(map(is_counted, check.values.shape)):
+            return replace(check, values=padded)
+        if ir.lower_bound(check.high - check.low) < 0:  # then no index is sure to pass
+            raise CountNeededError
+        return replace(check, values=self._filled(check.values, ir.as_expr(check.high, padded.dtype)))
+
+    def keep_roundings(self) -> None:
+        """Pass on the marks that later nodes have left on the tensors that they read."""
+        for tensor, padded in self._padded.items():
+            padded._must_round |= tensor._must_round
+
+    def _rewritten(self, tensor: Tensor, at_any_cost: bool) -> Tensor:
+        source = tensor.source
+        extents = (*tensor.shape, *getattr(source, "extents", ()))
+        if not at_any_cost and any(map(is_counted, extents)) and not self._is_cheap(T.product(self._rooms(extents))):
+            raise CountNeededError
+        if isinstance(source, Map | Reduce):
+            padded = self._padded_loop(tensor, source)
+        elif isinstance(source, T.Scan | T.Sort | T.Scatter | T.Suppression):
+            padded = self._padded_ordering(tensor, source)
+        elif any(is_counted(n) for x in (tensor, *source.operands) for n in x.shape):
+            try:
+                [padded] = self.pad([source.expand()])
+            except UnsupportedError:
+                raise CountNeededError from None
+        else:
+            raise CountNeededError
+        if padded.dtype != tensor.dtype:
+            padded = T.map(padded.shape, lambda *i, wide=padded: wide[i], tensor.dtype)
+        padded.pinned |= tensor.pinned
+        return padded
+
+    def _padded_loop(self, tensor: Tensor, source: Map | Reduce) -> Tensor:
+        shape = self._rooms(tensor.shape)
+        if isinstance(source, Map):
+            return T.map(shape, lambda *i: self._expr(source.body, source.axes, i), tensor.dtype)
+
+        def term(i: tuple[Expr, ...], inner: tuple[Expr, ...]) -> Any:
+            body = self._expr(source.body, source.axes + source.inner, i + inner)
+            return T.where(self._is_real(inner, source.extents), body, ir.identity_of(source.op, body.dtype))
+
+        return T.reduce(source.op, shape, self._rooms(source.extents), term)
+
+    def _padded_ordering(self, tensor: Tensor, source: T.Scan | T.Sort | T.Scatter | T.Suppression) -> Tensor:
+        """These keep their own kernels. Their padding comes last in the order, or goes to a spare row."""
+        if isinstance(source, T.Scan):
+            return T.scan(source.op, self._padded[source.x])
+        if isinstance(source, T.Sort):
+            kind = dtypes.compute_type(source.x.dtype)
+            greatest = ir.const(math.nan, kind) if kind.kind == "f" else ir.identity_of("min", kind)
+            keys = self._filled(source.x, ir.identity_of("max", kind) if source.descending else greatest)
+            count = ir.minimum(self._room(source.count), keys.shape[-1])
+            return T.argsort(keys, descending=source.descending, count=count)
+        if isinstance(source, T.Scatter):
+            x, updates = self._filled(source.x, 0), self._filled(source.updates, 0)
+            spare = T.map(T.replaced(x.shape, 1, x.shape[1] + 1), lambda *i: x[i], x.dtype)
+            written = T.scatter(spare, self._filled(source.positions, x.shape[1]), updates, source.op)
+            return T.narrow(written, 1, 0, x.shape[1])
+        operands = {one.name: self._filled(getattr(source, one.name), 0) for one in fields(source)}
+        shape = self._rooms(tensor.shape)
+        kept, most = Tensor(shape, tensor.dtype, T.Suppression(**operands)), self._value(tensor.shape[-1] - 1)
+        # The choice is greedy, so a smaller limit takes the first of the same boxes.
+        return T.map(shape, lambda *i: T.where(i[-1] < most, kept[i], T.minimum(kept[(*i[:-1], shape[-1] - 1)], most)))
+
+    def _filled(self, tensor: Tensor, fill: Any) -> Tensor:
+        padded = self._padded[tensor]
+        return T.map(
+            self._rooms(tensor.shape), lambda *i: T.where(self._is_real(i, tensor.shape), padded[i], fill), tensor.dtype
+        )
+
+    def _is_real(self, index: Sequence[Expr], shape: Shape) -> Expr:
+        inside = (i < self._value(size) for i, size in zip(index, shape, strict=True) if is_counted(size))
+        return functools.reduce(Expr.__and__, inside, ir.as_expr(True))
+
+    def _is_cheap(self, work: Size) -> bool:
+        """Records no guard, which would make a new plan where a size crosses it."""
+        is_narrow = any(ir.lower_bound(_MOST_WIDTH * bound - work) >= 0 for _, bound in self.counts)
+        return (ir.hint(work) if is_narrow else ir.upper_bound(work)) <= _MOST_WORK
+
+    def _room(self, size: Size) -> Size:
+        return self._span(ir.formulas([size])[0])[1] if is_counted(size) else size
+
+    def _span(self, formula: Formula) -> tuple[Size, Size]:
+        """The least and the greatest value over all counts."""
+        if isinstance(formula, int):
+            return formula, formula
+        operator, *operands = formula
+        if operator == "count":
+            return 0, self.counts[operands[0]][1]
+        if operator == "symbol":
+            return self.guards.symbols[operands[0]], self.guards.symbols[operands[0]]
+        return functools.reduce(functools.partial(_joint_span, operator), map(self._span, operands))
+
+    def _rooms(self, shape: Sequence[Size]) -> Shape:
+        return tuple(map(self._room, shape))
+
+    def _expr(self, body: Expr, old: Sequence[Expr], new: Sequence[Expr]) -> Expr:
+        """An element at other indices, reading padded tensors, and loading the counts."""
+        variables = {a.args[0]: b for a, b in zip(old, new, strict=True) if a.args}
+
+        def rewrite(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+            if node.op == "load":
+                return self._padded[node.value][args]
+            if not any(map(is_counted, _sizes_of(node))):
+                return variables.get(node)
+            if node.op == "index":
+                terms = (ir.as_index(a) * self._value(n) for a, n in zip(args, node.value[0], strict=True))
+                return sum(terms, self._value(node.value[1]))
+            quotient = _quotient(args[0], divisor := self._value(node.value))
+            return quotient if node.op == "index_div" else args[0] - quotient * divisor
+
+        return ir.transform(body, rewrite)
+
+    def _value(self, size: Size) -> Expr:
+        return self._evaluated(ir.formulas([size])[0]) if is_counted(size) else ir.as_index(size)
+
+    def _evaluated(self, formula: Formula) -> Expr:
+        if isinstance(formula, int):
+            return ir.as_index(formula)
+        operator, *operands = formula
+        if operator == "count":
+            return ir.as_index(self.counts[operands[0]][0][()])
+        if operator == "symbol":
+            return ir.as_index(self.guards.symbols[operands[0]])
+        values = list(map(self._evaluated, operands))
+        if operator in _OPERATIONS:
+            return functools.reduce(functools.partial(ir.apply, _OPERATIONS[operator]), values)
+        return _quotient(*values) if operator == "//" else ir.as_index(values[0] <= values[1])
+
+
+def _quotient(a: Expr, b: Expr) -> Expr:
+    """a // b, for a b that is never negative. Where it is 0, the result means nothing."""
+    return ir.as_index(a // T.maximum(b, 1))
+
+
+def _joint_span(operator: str, a: tuple[Size, Size], b: tuple[Size, Size]) -> tuple[Size, Size]:
+    if operator == "<=":
+        return 0, 1
+    if operator == "min" and ir.same_size(*a) != ir.same_size(*b) and Sym is type(a[1]) is type(b[1]):
+        return ir.minimum(a[0], b[0]), (b if ir.same_size(*a) else a)[1]  # a count's own bound shows what is cheap
+    if operator == "*" and ir.upper_bound(a[1]) < 0 <= ir.lower_bound(b[0]):
+        return a[0] * b[1], a[1] * b[0]
+    are_fixed = ir.same_size(*a) and ir.same_size(*b)
+    if operator == "*" and not are_fixed and min(ir.lower_bound(a[0]), ir.lower_bound(b[0])) < 0:
+        raise CountNeededError
+    if operator == "//" and not ir.same_size(*b):
+        return ir.minimum(a[0], 0), ir.maximum(a[1], 0)
+    return _ON_SIZES[operator](a[0], b[0]), _ON_SIZES[operator](a[1], b[1])
+
+
+def _sizes_of(node: Expr) -> Sequence[Size]:
+    if node.op == "index":
+        return (*node.value[0], node.value[1])
+    return (node.value,) if node.op in ("index_div", "index_mod") else ()
+
+
+def _holds_count(tensor: Tensor) -> bool:
+    values = [*tensor.shape, *(getattr(tensor.source, one.name) for one in fields(tensor.source))]
+    values += [item for value in values if isinstance(value, tuple) for item in value]
+    nodes = ir.walk(*(value for value in values if isinstance(value, Expr) and value.symbolic))
+    return any(isinstance(n, Sym) and is_counted(n) for n in (*values, *(n for x in nodes for n in _sizes_of(x))))
