@@ -3,6 +3,7 @@
 import base64
 import copy
 import functools
+import os
 import shutil
 import traceback
 
@@ -14,9 +15,10 @@ from glinfer._cli import main
 from support import chromium, firefox
 from support.environment import BACKENDS, ROOT, missing
 
+_RENDERER = os.environ.get("GLINFER_TEST_CHROMIUM", "swiftshader")
 #: The programs that each browser needs, and how to run a module in it.
 BROWSERS = {
-    "chromium": ({"chromium": chromium.CHROMIUM}, functools.partial(chromium.run_module, renderer="swiftshader")),
+    "chromium": ({"chromium": chromium.CHROMIUM}, functools.partial(chromium.run_module, renderer=_RENDERER)),
     "firefox": ({"firefox": firefox.FIREFOX, "Xvfb": firefox.XVFB}, firefox.run_module),
 }
 #: An export target is tested along with the backend that has its shaders.

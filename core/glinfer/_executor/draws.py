@@ -32,7 +32,11 @@ class Draws:
 
     def take(self) -> Array:
         self._words[3] += 1
-        return np.array(self._words + [0] * (_LENGTH - 4), np.uint32)
+        return counters(*self._words)
+
+
+def counters(*words: int) -> Array:
+    return np.array([*words, *[0] * (_LENGTH - len(words))], np.uint32)
 
 
 def may_draw(operators: Iterable[str]) -> bool:

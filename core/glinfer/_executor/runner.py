@@ -146,7 +146,7 @@ class Runner:
         """The graph's outputs. Those in `to_host` are read back with their plan, which is the cheapest time."""
         values = {**self.graph.constants, **feeds}
         if self._context.draws is not None:
-            values[COUNTERS] = self._context.draws.take()
+            values[COUNTERS] = self._counters(self._context.draws)
         position = 0
         while position < len(self.graph.nodes):
             loaded, symbols = self._stage_at(position, values)
@@ -170,6 +170,9 @@ class Runner:
 
     def close(self) -> None:
         self.stages.close()
+
+    def _counters(self, draws: Draws) -> Any:
+        return draws.take()
 
     def _stage_at(self, position: int, values: dict[str, Any]) -> tuple[LoadedStage, tuple[int, ...]]:
         return self.stages.at(position, values)

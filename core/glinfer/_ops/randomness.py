@@ -11,7 +11,7 @@ from glinfer import dtypes
 from glinfer import tensor as T
 from glinfer._ops.table import Table
 from glinfer.contracts import NodeInfo
-from glinfer.errors import ModelError, UnsupportedError
+from glinfer.errors import ModelError
 from glinfer.ir import const, flatten
 from glinfer.tensor import Expr, Size, Tensor
 
@@ -40,8 +40,7 @@ def _drawn(
     """A tensor of `element(index, u, v)`, where u and v are uniform in [0, 1)."""
     if T.product(shape) > _MAX_DRAWS:
         raise ModelError(f"a tensor of shape {list(shape)} is too large: the limit is {_MAX_DRAWS:,} random numbers")
-    if info._draw is None:
-        raise UnsupportedError("random numbers are drawn only in a session")
+    assert info._draw is not None  # every lowering is given one
     counters, stream = info._draw()
     own = (
         [counters[0], counters[1]]

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from glinfer._executor.draws import COUNTERS, counters
 from glinfer._executor.loaded import LoadedStage
 from glinfer._executor.planner import Planner
 from glinfer._session.feeds import listed
@@ -82,7 +83,7 @@ class Coverage(ABC, Generic[_Case]):
     def _serve(self, point: Point, case: _Case, *, must_run: bool) -> bool:
         """Whether there is now a plan for a point, or for the nearest one at which the model's sizes agree."""
         for _ in range(_MOST_REPAIRS):
-            values, stages = self.values(point, case), self.first_stages()
+            values, stages = self.values(point, case) | {COUNTERS: counters()}, self.first_stages()
             is_served = any(stage.match(dict(values)) is not None for stage in stages)
             if is_served and not (must_run or self.runs_every_point):
                 return True

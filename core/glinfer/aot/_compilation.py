@@ -1,10 +1,12 @@
 """Traces a model at enough sizes that its plans serve all those that were asked for."""
 
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from glinfer._executor.draws import Draws
 from glinfer._executor.free_axes import LARGEST
 from glinfer._executor.loaded import LoadedStage
 from glinfer._executor.symbols import Axis
@@ -40,7 +42,8 @@ class Compilation(Coverage[int]):
         own = session._context
         self._inputs, self._check, self._makes_up_examples = inputs, session._feeds.check, makes_up_examples
         self._recording = Recording(own.device.info)
-        self._context = Tracing(own.registry, own.device, own.options, False, recording=self._recording)
+        draws = own.draws and Draws(random.Random(0))  # for the examples, so that an export repeats
+        self._context = Tracing(own.registry, own.device, own.options, False, draws=draws, recording=self._recording)
         self._context.frees_all_axes, self._context.wants_all_sizes = own.frees_all_axes, True
         axes = dict.fromkeys(size for given in inputs.values() for size in given.shape if isinstance(size, str))
         super().__init__(axes, sizes, self._context)

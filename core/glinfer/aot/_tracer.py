@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from glinfer._executor.draws import COUNTERS, Draws, counters
 from glinfer._executor.free_axes import AllAxes, ChangedAxes, FreeAxes, Place
 from glinfer._executor.guards import Observer
 from glinfer._executor.host import on_host
@@ -26,7 +27,7 @@ from glinfer.aot._flow import record_branch, record_loop
 from glinfer.aot._values import ANY_SIZE, Placeholder, Recording, examples_of, free_axes
 from glinfer.errors import GlinferError
 from glinfer.ir.sizes import NeedsRunError
-from glinfer.program import Argument, Call, Computed, FromSizes, Prefix, Source, evaluator
+from glinfer.program import Argument, Call, Computed, Draw, FromSizes, Prefix, Source, evaluator
 from glinfer.tensor.views import replaced
 
 _RECORDERS = {("", "If"): record_branch, ("", "Loop"): record_loop}
@@ -77,6 +78,9 @@ class _Tracer(Runner):
         self._known: dict[Hashable, list[LoadedStage]] = {}
         self.starts: dict[LoadedStage, int] = {}
 
+    def _counters(self, draws: Draws) -> Placeholder:
+        return Placeholder(self._recording, counters().dtype, counters().shape, [None])
+
     def _stage_at(self, position: int, values: dict[str, Any]) -> tuple[LoadedStage, tuple[int, ...]]:
         tensors = (pair for name, value in values.items() for pair in tensors_by_path(value, (name,)))
         unknown = {path: x for path, x in tensors if isinstance(x, Placeholder)}
@@ -121,6 +125,8 @@ class _Tracer(Runner):
             return source
 
         loaded.check_inputs(tensors, symbols)
+        if COUNTERS in stage.inputs:
+            recording.instructions.append(Draw(*values[COUNTERS].shape, (values[COUNTERS].number,)))
         made = list(map(result_of, plan.results))
         outputs = tuple(x.number if isinstance(x, Placeholder) else next(recording.numbers) for x in made)
         recording.instructions.append(

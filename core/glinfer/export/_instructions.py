@@ -14,6 +14,7 @@ from glinfer.program import (
     Call,
     CompiledModel,
     Computed,
+    Draw,
     FromSizes,
     Instruction,
     Plan,
@@ -94,6 +95,8 @@ def _block(block: Block) -> dict[str, Any]:
 def _step(step: Instruction) -> dict[str, Any]:
     if isinstance(step, Call):
         return {"kind": "call", "plan": step.plan, "inputs": step.inputs}
+    if isinstance(step, Draw):
+        return {"kind": "draw", "length": step.length}
     if isinstance(step, Branch):
         sides = {"then": _block(step.then), "otherwise": _block(step.otherwise)}
         return {"kind": "branch", "condition": step.condition, **sides}

@@ -65,7 +65,18 @@ class Loop:
     outputs: tuple[int, ...]
 
 
-Instruction: TypeAlias = Call | Branch | Loop
+@plain_data
+class Draw:
+    """Give the uint32 vector that random operators count from, which has `length` elements.
+
+    It holds two random words, the number of the run from 1, the number of this draw in the run from 1, and zeros.
+    """
+
+    length: int
+    outputs: tuple[int, ...]
+
+
+Instruction: TypeAlias = Call | Branch | Loop | Draw
 
 
 @plain_data

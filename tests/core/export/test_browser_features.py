@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 
+import glinfer
 from support.browser_models import SAMPLES
 from support.environment import SOAK
 from support.models import assert_close, make_model, noise, onnxruntime_run
@@ -56,6 +57,13 @@ RESIZED = {"smaller": (4, 3), "larger": (13, 17)}
 WIDE_LAYERS = make_model(
     "a = MatMul(x, u) b = Relu(a) y = MatMul(b, v)", {"x": noise(72, 64)}, {"u": noise(64, 96), "v": noise(96, 64)}
 )
+RANDOM = make_model(
+    """y = RandomNormalLike(x) y1 = RandomUniformLike<seed=3.0>(x)
+    y2 = Loop(trips, on) <body = b (int64 i, bool c) => (bool d, float[2] r) {
+        d = Identity(c) r = RandomUniform<shape=[2]>() }>""",
+    DRAWN := {"x": noise(4000), "trips": np.array(3)},
+    CONSTANTS,
+)
 
 
 def flow_model(name):
@@ -74,6 +82,7 @@ def prepare(visit):
     visit.job("weights", "weights", "layers", {"x": noise(72, 64)})
     visit.export("halves", WIDE_LAYERS, {"x": noise(72, 64)}, options=["--precision", "float16"])
     visit.export("no_work", *SAMPLES["no_work"])
+    visit.export("random", RANDOM, DRAWN, DRAWN)
     picture = {"pixels": PIXELS}
     for name, tensor in FORMS.items():
         visit.export(name, make_model("y = Abs(x)", {"x": tensor}))
@@ -206,3 +215,12 @@ def test_wrong_pictures_and_targets_are_explained(visit):
 
 def test_pictures_go_in_and_out_in_a_worker(visit):
     assert_close(visit.outputs("pictureInWorker"), [PIXELS])
+
+
+def test_random_operators_draw_afresh_and_follow_a_seed(visit):
+    (first, first_seeded, rows), (second, second_seeded, _) = (visit.outputs("random", run) for run in range(2))
+    for numbers in (first, second):
+        assert abs(numbers.mean()) < 0.1 and abs(numbers.std() - 1) < 0.1
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.1 and len(np.unique(rows)) == 6
+    with glinfer.InferenceSession(RANDOM, "numpy") as session:
+        assert_close([first_seeded, second_seeded], [session.run(["y1"], DRAWN)[0] for _ in range(2)])

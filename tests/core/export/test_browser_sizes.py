@@ -28,6 +28,13 @@ DETECTOR = make_model(
     {"boxes": noise(1, 60, 4), "scores": noise(1, 3, 60)},
     {"most": [20], "overlap": f32([0.5]), "least": f32([0.5]), "two": i64(2), "w": noise(4, 5)},
 )
+#: Its first count never comes back, and the second does, with two outputs of other shapes.
+MASKED = make_model(
+    """good = Greater(x, zero) n = NonZero(good) at = Transpose(n) s = GatherND(x, at) e = Exp(s)
+    y = ScatterND(x, at, e) y1 = ReduceSum(s) large = Greater(s, one) y2 = Compress(e, large) y3 = NonZero(large)""",
+    {"x": noise(6, 7)},
+    {"zero": f32(0), "one": f32(1)},
+)
 READ_BACK = make_model(
     "p = Greater(x, zero) c = Cast<to=7>(p) n = ReduceSum(c) first = Slice(x, start, n) y = Softmax(first)",
     {"x": noise(9)},
@@ -60,6 +67,7 @@ FREE = {
 }
 FROM_DATA = {
     "detector": (DETECTOR, [], [frame(objects) for objects in (12, 0, 1, 180, 2)]),
+    "masked": (MASKED, [], [{"x": noise(6, 7) + shift} for shift in (0, 9, -9)]),
     "read_back": (READ_BACK, [], [{"x": noise(9) + shift} for shift in (0, 9, -9, 0.5)]),
 }
 WRONG = [sentences(2, 71), sentences(4, 5), sentences(2, 5) | {"mask": noise(2, 6)}]

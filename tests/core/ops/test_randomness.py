@@ -81,3 +81,11 @@ def test_dropout_with_no_seed(compute_backend):
 def test_a_row_with_no_possible_class_is_an_error(backend):
     with pytest.raises(glinfer.errors.InputError, match="Multinomial"):
         draw(backend, "y = Multinomial(x)", {"x": np.float32([[0, np.nan]])})
+
+
+def test_a_model_that_draws_can_be_prepared(backend):
+    model = make_model("y = RandomUniformLike<seed=1.0>(x)", {"x": ("float32", ["n"])})
+    feeds = {"x": np.zeros(5, np.float32)}
+    with glinfer.InferenceSession(model, backend) as prepared, glinfer.InferenceSession(model, backend) as plain:
+        prepared.prepare({"n": (2, 8)})
+        np.testing.assert_array_equal(prepared.run(None, feeds), plain.run(None, feeds))

@@ -9,8 +9,8 @@ class Misfit extends RangeError {}
 
 /** One run. Its methods borrow the values that they are given, and their callers release those that they return. */
 export class Run {
-  constructor(executor, constants, formulas) {
-    Object.assign(this, { executor, formulas, values: new Map(constants), checks: [] });
+  constructor(executor, constants, formulas, number) {
+    Object.assign(this, { executor, formulas, number, draws: 0, values: new Map(constants), checks: [] });
   }
 
   /** Waits for the device and brings values to the host. Indices that it computed are checked on the same trip. */
@@ -59,6 +59,12 @@ export class Run {
       if (error instanceof Misfit && others.length) return this.firstOf(others, given);
       throw error;
     }
+  }
+
+  draw({ length }) {
+    const words = new Uint32Array(length);
+    words.set([...crypto.getRandomValues(new Uint32Array(2)), this.number, ++this.draws]);
+    return [new Value("uint32", [length], words)];
   }
 
   async branch({ condition, then, otherwise }) {

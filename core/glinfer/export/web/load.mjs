@@ -53,6 +53,7 @@ async function openFirst(targets, canvas) {
 function modelOn(executor, constants, target) {
   let last = Promise.resolve();
   let waiting = 0;
+  let runs = 0;
   let disposed = false;
   const dropped = new FinalizationRegistry((value) => value.release());
 
@@ -99,7 +100,7 @@ function modelOn(executor, constants, target) {
   };
 
   const compute = async (inputs, kept, targets) => {
-    const run = new Run(executor, constants, PLAN.formulas);
+    const run = new Run(executor, constants, PLAN.formulas, ++runs);
     const names = PLAN.outputs.map((output) => output.name);
     let values = [];
     try {
