@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from glinfer.program import Argument, Branch, Call, Computed, FromSizes, Prefix, evaluator
+from glinfer.program import Argument, Branch, Call, Computed, Draw, FromSizes, Prefix, evaluator
 
 
 class _MisfitError(Exception):
@@ -14,7 +14,7 @@ class _MisfitError(Exception):
 
 class Replayer:
     def __init__(self, model, load_program):
-        self._model = model
+        self._model, self._random = model, np.random.default_rng(0)
         self._executables = [plan.program and load_program(plan.program) for plan in model.plans]
 
     def run(self, feeds):
@@ -29,6 +29,8 @@ class Replayer:
         for step in block.instructions:
             if isinstance(step, Call):
                 results = self._call(step.plan, [values[n] for n in step.inputs])
+            elif isinstance(step, Draw):
+                results = [self._random.integers(0, 2**32, step.length, np.uint32)]
             elif isinstance(step, Branch):
                 results = self._block(step.then if values[step.condition].item() else step.otherwise, values, [])
             else:

@@ -196,21 +196,24 @@ class _Sources:
     def result(self, value: Any) -> Result:
         if value is None or isinstance(value, list):
             return None if value is None else tuple(map(self.result, value))
-        if isinstance(value := self._padding.result(value), Counted):
-            shape = ir.formulas(value.shape)
-            self.results.append(Prefix(self.source(value.elements), shape, value.axis, self.source(value.size)))
-        else:
+        if not self._padding.involves_count(value):
             self.results.append(self.source(value))
+        elif isinstance(padded := self._padding.result(value), Counted):
+            elements, size = (self.source(x, has_count=True) for x in (padded.elements, padded.size))
+            self.results.append(Prefix(elements, ir.formulas(padded.shape), padded.axis, size))
+        else:
+            self.results.append(self.source(padded, has_count=True))
         return len(self.results) - 1
 
-    def source(self, tensor: Tensor) -> Source:
+    def source(self, tensor: Tensor, *, has_count: bool = False) -> Source:
+        """The host makes a small result from sizes, unless it has a count, which no formula gives."""
         if tensor.depends == Depends.NOTHING:
             return _constant_of(tensor)
         if tensor in self._inputs:
             return Argument(self._inputs[tensor])
         if ir.is_empty(tensor.size):
             return FromSizes(tensor.dtype, ir.formulas(tensor.shape), ())
-        if tensor.depends == Depends.SIZES and _is_like_a_shape(tensor):
+        if tensor.depends == Depends.SIZES and _is_like_a_shape(tensor) and not has_count:
             known = known_values(tensor)
             elements = ir.formulas(n if isinstance(n, Sym) else int(n) for n in known.flat)
             return FromSizes(tensor.dtype, known.shape, elements)

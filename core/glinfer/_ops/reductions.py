@@ -99,7 +99,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 @OPERATORS.op("Hardmax", since=13)
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     axis = T.axis_of(axis, x.ndim)
-    if is_empty(x.size):
+    if is_empty(x.size) or x.shape[axis] == 0:
         return x
     first = position_of("max", x, axis, keepdims=True, last=False)
     return T.map(x.shape, lambda *i: first[T.replaced(i, axis, 0)] == i[axis], x.dtype)

@@ -254,7 +254,7 @@ class Lowering:
 
     def _draw(self, node: Node) -> tuple[Tensor, int]:
         if self.run_counters is None:
-            raise UnsupportedError("it draws random numbers within an operator that is not known to")
+            raise UnsupportedError("it draws random numbers, but the model has no operator that is known to draw them")
         self._draws[node.label] += 1  # a loop that is put in line lowers its body many times
         return self.run_counters(), zlib.crc32(f"{node.label} {self._draws[node.label]}".encode(errors="replace"))
 

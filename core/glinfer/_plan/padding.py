@@ -1,32 +1,24 @@
-"""Sizes that depend on data, such as how many boxes NonMaxSuppression keeps. Their tensors are padded to a bound.
+"""Lets the nodes after a selection run in its plan, on tensors that are padded to a bound.
 
-Such a count is a symbol while nodes are lowered. Each tensor that involves one is then rewritten with room for the
-largest count, and reads the true count on the device. What lies in the padding has no meaning, and reaches no result.
+A count is a symbol while nodes are lowered. Each tensor that involves one is then rewritten with room for the largest
+count, and reads the true count on the device. What lies in the padding has no meaning, and reaches no result.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
-from operator import add, mul
+from collections.abc import Hashable, Sequence
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from glinfer import dtypes, ir
 from glinfer import tensor as T
+from glinfer._plan.counts import Counts, quotient
 from glinfer.errors import UnsupportedError
 from glinfer.ir import Depends, Expr, Guards, Map, Reduce, Shape, Size, Sym, Tensor
 from glinfer.ir.sizes import CountNeededError, is_counted
-from glinfer.program import Formula
 from glinfer.tensor.views import RangeCheck
 
-#: The most elements that a padded tensor may compute. With more, waiting for the count is likely to be faster.
-_MOST_WORK = 1 << 20
-#: Where the bound is a symbol, it may compute so many for each element of the bound.
-_MOST_WIDTH = 16
-_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
-    "+": add, "*": mul, "//": ir.quotient_or_zero, "min": ir.minimum, "max": ir.maximum,
-}  # fmt: skip
-_OPERATIONS = {"+": "add", "*": "mul", "min": "min", "max": "max"}
+_SORTING_PASSES = 16
 
 
 class Counted(NamedTuple):
@@ -38,28 +30,20 @@ class Counted(NamedTuple):
     size: Tensor  # one int32
 
 
-@dataclass
 class Padding:
-    """The counts of one plan. Its methods raise CountNeededError where a bound will not do."""
+    """The padded tensors of one plan. Its methods raise CountNeededError where a bound will not do."""
 
-    guards: Guards
-    #: Each count's tensor, and its bound.
-    counts: list[tuple[Tensor, Size]] = field(default_factory=list)
-    _padded: dict[Tensor, Tensor] = field(default_factory=dict)
-    #: By the identity of what was counted, which is kept alive here.
-    _symbols: dict[object, tuple[Sym, Tensor, Tensor | None]] = field(default_factory=dict)
-    _sizes: dict[object, Tensor] = field(default_factory=dict)
+    def __init__(self, guards: Guards) -> None:
+        self.counts = Counts(guards)
+        self._padded: dict[Tensor, Tensor] = {}
+        self._sizes: dict[Hashable, Tensor] = {}
 
     def count(self, value: Tensor, bound: Size, mask: Tensor | None = None) -> Size:
         """The size that an int32 scalar holds, which is at most `bound`. Counts of one `mask` are one symbol."""
         if ir.is_empty(bound):
             return 0
-        key = id(value if mask is None else mask), ir.size_key(bound)
-        if key not in self._symbols:
-            [padded], room = self.pad([value], at_any_cost=True), self._room(bound)
-            self.counts.append((T.map([], lambda: T.clip(ir.as_index(padded[()]), 0, room)), room))
-            self._symbols[key] = self.guards._count(len(self.counts) - 1, bound), value, mask
-        return self._symbols[key][0]
+        [padded] = self.pad([value], at_any_cost=True)
+        return self.counts.symbol(padded, bound, (value if mask is None else mask, ir.size_key(bound)))
 
     def involves_count(self, tensor: Tensor) -> bool:
         return self._padded.get(tensor, tensor) is not tensor
@@ -82,18 +66,18 @@ class Padding:
 
     def result(self, tensor: Tensor) -> Tensor | Counted:
         """A padded tensor as a plan gives it."""
-        padded, axes = self._padded.get(tensor, tensor), [n for n, size in enumerate(tensor.shape) if is_counted(size)]
+        padded, axes = self._padded[tensor], [n for n, size in enumerate(tensor.shape) if is_counted(size)]
         if not axes:
             return padded
         [axis], shape = axes, self._rooms(tensor.shape)
         lines, width = T.product(shape[: axis + 1]), T.product(shape[axis + 1 :])
         size = tensor.shape[axis]
-        scalar = self._sizes.setdefault(ir.size_key(size), T.map([], lambda: self._value(size)))
+        scalar = self._sizes.setdefault(ir.size_key(size), T.map([], lambda: self.counts.value(size)))
 
         def element(offset: Expr) -> Expr:
             line, inner = ir.unflatten(offset, (lines, width))
-            before = ir.as_index(0) if ir.same_size(lines, shape[axis]) else _quotient(line, self._value(size))
-            place = line - before * self._value(size)
+            before = ir.as_index(0) if ir.same_size(lines, shape[axis]) else quotient(line, self.counts.value(size))
+            place = line - before * self.counts.value(size)
             return padded[(*ir.unflatten(before, shape[:axis]), place, *ir.unflatten(inner, shape[axis + 1 :]))]
 
         empty = ir.is_empty(lines * width)
@@ -119,8 +103,9 @@ class Padding:
 
     def _rewritten(self, tensor: Tensor, at_any_cost: bool) -> Tensor:
         source = tensor.source
-        extents = (*tensor.shape, *getattr(source, "extents", ()))
-        if not at_any_cost and any(map(is_counted, extents)) and not self._is_cheap(T.product(self._rooms(extents))):
+        extents = _extents_of_work(tensor)
+        is_padded = any(map(is_counted, extents))
+        if is_padded and not (at_any_cost or self.counts.is_cheap(T.product(self._rooms(extents)))):
             raise CountNeededError
         if isinstance(source, Map | Reduce):
             padded = self._padded_loop(tensor, source)
@@ -150,14 +135,14 @@ class Padding:
         return T.reduce(source.op, shape, self._rooms(source.extents), term)
 
     def _padded_ordering(self, tensor: Tensor, source: T.Scan | T.Sort | T.Scatter | T.Suppression) -> Tensor:
-        """These keep their own kernels. Their padding comes last in the order, or goes to a spare row."""
+        """These keep their own kernels. Padding comes last in an order, goes to a spare row, or is not eligible."""
         if isinstance(source, T.Scan):
             return T.scan(source.op, self._padded[source.x])
         if isinstance(source, T.Sort):
             kind = dtypes.compute_type(source.x.dtype)
             greatest = ir.const(math.nan, kind) if kind.kind == "f" else ir.identity_of("min", kind)
             keys = self._filled(source.x, ir.identity_of("max", kind) if source.descending else greatest)
-            count = ir.minimum(self._room(source.count), keys.shape[-1])
+            count = ir.minimum(self.counts.room(source.count), keys.shape[-1])
             return T.argsort(keys, descending=source.descending, count=count)
         if isinstance(source, T.Scatter):
             x, updates = self._filled(source.x, 0), self._filled(source.updates, 0)
@@ -166,7 +151,7 @@ class Padding:
             return T.narrow(written, 1, 0, x.shape[1])
         operands = {one.name: self._filled(getattr(source, one.name), 0) for one in fields(source)}
         shape = self._rooms(tensor.shape)
-        kept, most = Tensor(shape, tensor.dtype, T.Suppression(**operands)), self._value(tensor.shape[-1] - 1)
+        kept, most = Tensor(shape, tensor.dtype, T.Suppression(**operands)), self.counts.value(tensor.shape[-1] - 1)
         # The choice is greedy, so a smaller limit takes the first of the same boxes.
         return T.map(shape, lambda *i: T.where(i[-1] < most, kept[i], T.minimum(kept[(*i[:-1], shape[-1] - 1)], most)))
 
@@ -177,30 +162,11 @@ class Padding:
         )
 
     def _is_real(self, index: Sequence[Expr], shape: Shape) -> Expr:
-        inside = (i < self._value(size) for i, size in zip(index, shape, strict=True) if is_counted(size))
+        inside = (i < self.counts.value(size) for i, size in zip(index, shape, strict=True) if is_counted(size))
         return functools.reduce(Expr.__and__, inside, ir.as_expr(True))
 
-    def _is_cheap(self, work: Size) -> bool:
-        """Records no guard, which would make a new plan where a size crosses it."""
-        is_narrow = any(ir.lower_bound(_MOST_WIDTH * bound - work) >= 0 for _, bound in self.counts)
-        return (ir.hint(work) if is_narrow else ir.upper_bound(work)) <= _MOST_WORK
-
-    def _room(self, size: Size) -> Size:
-        return self._span(ir.formulas([size])[0])[1] if is_counted(size) else size
-
-    def _span(self, formula: Formula) -> tuple[Size, Size]:
-        """The least and the greatest value over all counts."""
-        if isinstance(formula, int):
-            return formula, formula
-        operator, *operands = formula
-        if operator == "count":
-            return 0, self.counts[operands[0]][1]
-        if operator == "symbol":
-            return self.guards.symbols[operands[0]], self.guards.symbols[operands[0]]
-        return functools.reduce(functools.partial(_joint_span, operator), map(self._span, operands))
-
     def _rooms(self, shape: Sequence[Size]) -> Shape:
-        return tuple(map(self._room, shape))
+        return tuple(map(self.counts.room, shape))
 
     def _expr(self, body: Expr, old: Sequence[Expr], new: Sequence[Expr]) -> Expr:
         """An element at other indices, reading padded tensors, and loading the counts."""
@@ -212,48 +178,20 @@ class Padding:
             if not any(map(is_counted, _sizes_of(node))):
                 return variables.get(node)
             if node.op == "index":
-                terms = (ir.as_index(a) * self._value(n) for a, n in zip(args, node.value[0], strict=True))
-                return sum(terms, self._value(node.value[1]))
-            quotient = _quotient(args[0], divisor := self._value(node.value))
-            return quotient if node.op == "index_div" else args[0] - quotient * divisor
+                terms = (ir.as_index(a) * self.counts.value(n) for a, n in zip(args, node.value[0], strict=True))
+                return sum(terms, self.counts.value(node.value[1]))
+            whole = quotient(args[0], divisor := self.counts.value(node.value))
+            return whole if node.op == "index_div" else args[0] - whole * divisor
 
         return ir.transform(body, rewrite)
 
-    def _value(self, size: Size) -> Expr:
-        return self._evaluated(ir.formulas([size])[0]) if is_counted(size) else ir.as_index(size)
 
-    def _evaluated(self, formula: Formula) -> Expr:
-        if isinstance(formula, int):
-            return ir.as_index(formula)
-        operator, *operands = formula
-        if operator == "count":
-            return ir.as_index(self.counts[operands[0]][0][()])
-        if operator == "symbol":
-            return ir.as_index(self.guards.symbols[operands[0]])
-        values = list(map(self._evaluated, operands))
-        if operator in _OPERATIONS:
-            return functools.reduce(functools.partial(ir.apply, _OPERATIONS[operator]), values)
-        return _quotient(*values) if operator == "//" else ir.as_index(values[0] <= values[1])
-
-
-def _quotient(a: Expr, b: Expr) -> Expr:
-    """a // b, for a b that is never negative. Where it is 0, the result means nothing."""
-    return ir.as_index(a // T.maximum(b, 1))
-
-
-def _joint_span(operator: str, a: tuple[Size, Size], b: tuple[Size, Size]) -> tuple[Size, Size]:
-    if operator == "<=":
-        return 0, 1
-    if operator == "min" and ir.same_size(*a) != ir.same_size(*b) and Sym is type(a[1]) is type(b[1]):
-        return ir.minimum(a[0], b[0]), (b if ir.same_size(*a) else a)[1]  # a count's own bound shows what is cheap
-    if operator == "*" and ir.upper_bound(a[1]) < 0 <= ir.lower_bound(b[0]):
-        return a[0] * b[1], a[1] * b[0]
-    are_fixed = ir.same_size(*a) and ir.same_size(*b)
-    if operator == "*" and not are_fixed and min(ir.lower_bound(a[0]), ir.lower_bound(b[0])) < 0:
-        raise CountNeededError
-    if operator == "//" and not ir.same_size(*b):
-        return ir.minimum(a[0], 0), ir.maximum(a[1], 0)
-    return _ON_SIZES[operator](a[0], b[0]), _ON_SIZES[operator](a[1], b[1])
+def _extents_of_work(tensor: Tensor) -> Shape:
+    """Sizes whose product is about the work of a primitive. A scatter sorts its positions."""
+    source = tensor.source
+    if isinstance(source, T.Sort | T.Scatter):
+        return (*(source.x if isinstance(source, T.Sort) else source.positions).shape, _SORTING_PASSES)
+    return (*tensor.shape, *(source.extents if isinstance(source, Reduce) else ()))
 
 
 def _sizes_of(node: Expr) -> Sequence[Size]:

@@ -126,7 +126,7 @@ class _Tracer(Runner):
 
         loaded.check_inputs(tensors, symbols)
         if COUNTERS in stage.inputs:
-            recording.instructions.append(Draw(*values[COUNTERS].shape, (values[COUNTERS].number,)))
+            recording.instructions.append(Draw(len(counters()), (values[COUNTERS].number,)))
         made = list(map(result_of, plan.results))
         outputs = tuple(x.number if isinstance(x, Placeholder) else next(recording.numbers) for x in made)
         recording.instructions.append(

@@ -47,6 +47,8 @@ def known_values(root: Tensor) -> Array:
             raise NeedsRunError
         if tensor.depends == Depends.DATA and tensor is not root and hint(tensor.size) > _SYMBOLIC_ELEMENTS:
             raise NeedsRunError
+        if tensor.depends == Depends.DATA and not isinstance(tensor.source, Input | Map | Reduce):
+            raise NeedsRunError  # it would keep no symbols, and so need a plan for each value of the data
     for tensor in pending:
         if tensor.known is None:
             tensor.known = _evaluate(tensor)
@@ -69,7 +71,8 @@ def known_array(tensor: Tensor) -> Array:
 
 
 def _is_shape_like(tensor: Tensor) -> bool:
-    return tensor.dtype.kind in "iub" and isinstance(tensor.size, int) and tensor.size <= _SHAPE_LIKE_ELEMENTS
+    most = {"i": _SHAPE_LIKE_ELEMENTS, "u": _SHAPE_LIKE_ELEMENTS, "b": 1}.get(tensor.dtype.kind, -1)  # a flag, no mask
+    return isinstance(tensor.size, int) and tensor.size <= most
 
 
 def _evaluate(tensor: Tensor) -> Array:
@@ -106,7 +109,8 @@ def _element(order: list[Expr], axes: tuple[Expr, ...], index: tuple[int, ...]) 
             values[node] = args[0] // node.value if node.op == "index_div" else args[0] % node.value
         elif node.op == "load":
             known = node.value.known
-            values[node] = known[tuple(min(max(int(i), 0), n - 1) for i, n in zip(args, known.shape, strict=True))]
+            place = tuple(min(max(int(i), 0), n - 1) for i, n in zip(args, known.shape, strict=True))
+            values[node] = known[place] if known.size else 0
         elif node.op == "where":
             values[node] = args[1] if args[0] else args[2]
         elif node.op != "variable":

@@ -73,6 +73,12 @@ def test_a_size_that_is_read_back_is_a_symbol(compute_backend):
     assert len(compiled.plans) == 2
 
 
+def test_a_runtime_gives_the_counters_of_random_operators(compute_backend):
+    compiled = compile_model(make_model("y = RandomUniformLike(x)", {"x": X}), made_up(compute_backend), {"x": X})
+    (first,), (second,) = replay(compute_backend, from_json(*to_json(compiled)), [{"x": X}] * 2)
+    assert not np.array_equal(first, second) and 0.3 < first.mean() < 0.7
+
+
 def test_indices_are_checked_by_the_runtime(compute_backend):
     model = make_model("j = Neg(i) y = Gather(w, j)", {"i": np.int64([1, 2])}, {"w": W})
     compiled = compile_model(model, made_up(compute_backend), {"i": TensorType(np.dtype("int64"), (2,))})

@@ -116,3 +116,32 @@ def test_a_half_float_has_one_value_for_all_of_its_readers(compute_backend):
     with glinfer.InferenceSession(make_model(body, feeds), compute_backend) as session:
         wide, negated = session.run(None, feeds)
     np.testing.assert_array_equal(wide, -negated)
+
+
+@pytest.mark.parametrize("total", ["s = Compress(x, mask) t = ReduceSum(s)", "s = Cast<to=7>(mask) t = ReduceSum(s)"])
+def test_a_size_from_a_short_mask_makes_no_plan_for_each_mask(compute_backend, total):
+    masks = [noise(12, seed=seed) > 0 for seed in range(5)]
+    feeds = [{"x": np.ones(12, np.int64), "mask": mask, "d": noise(20)} for mask in masks]
+    assert (
+        len(stages_of(compute_backend, make_model(f"{total} y = Slice(d, zero, t)", feeds[0], CONSTANTS), feeds)) == 2
+    )
+
+
+def test_a_selection_among_sizes_serves_every_size(compute_backend):
+    """Before ONNX had Range, exporters wrote it so."""
+    body = "n = Shape(x) ones = ConstantOfShape<value=float[1]{1}>(n) y = NonZero(ones)"
+    model = make_model(body, {"x": ("float32", ["n"])})
+    stages_of(compute_backend, model, [{"x": noise(size)} for size in (0, 5, 9, 70)])
+
+
+@pytest.mark.parametrize(("free", "small", "large"), [(False, 60_000, 70_000), (True, 60_000, 270_000)])
+def test_a_large_bound_is_not_sorted(compute_backend, free, small, large):
+    for size, stages in ((small, 1), (large, 2)):
+        feeds = {"x": noise(size), "mask": np.arange(size) % 9000 == 0}
+        inputs = {"x": ("float32", ["n"]), "mask": ("bool", ["n"])} if free else feeds
+        model = make_model("s = Compress(x, mask) k = Shape(s) y, at = TopK(s, k)", inputs)
+        assert len(stages_of(compute_backend, model, [feeds])) == stages
+
+
+def test_hardmax_of_an_empty_selection(compute_backend):
+    after_compress(compute_backend, "y = Hardmax<axis=0>(s)", masks=[MASKS[1]])
