@@ -93,3 +93,18 @@ def test_a_sum_has_the_same_bits_in_every_run(compute_backend):
     model = make_model('y = ScatterND<reduction="add">(x, i, u)', feeds)
     with glinfer.InferenceSession(model, backend=compute_backend, host_fallback=False) as session:
         assert len({session.run(None, feeds)[0].tobytes() for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize("shape", [(64, 300), ("rows", "n")])
+def test_bools_pass_between_threads_as_words(compute_backend, shape):
+    """As bools they are mixed up by wgpu on NVIDIA, which no software renderer shows."""
+
+    def combined(x):
+        return [T.reduce_axes("max", x, [1]), T.reduce_axes("min", ~x, [1]), T.scan("max", x)]
+
+    x = np.arange(300) == 5 * np.arange(64)[:, None]
+    with AnyLength(compute_backend, combined, [(bool, shape)], limits={"cores": 132}) as run:
+        assert_close(run(x), [x.any(1), (~x).all(1), np.maximum.accumulate(x, 1)])
+        sources = [shader.source for shader in run._executable.program.shaders]
+    assert any("exchange_bool" in text for text in sources)
+    assert not any("shared bool" in text or "array<bool" in text for text in sources)

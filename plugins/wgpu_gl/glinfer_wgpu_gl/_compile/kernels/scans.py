@@ -7,7 +7,7 @@ from glinfer import dtypes, ir
 from glinfer import tensor as T
 from glinfer.backend import Step
 from glinfer.ir import Expr, Primitive, ReduceOp, Tensor
-from glinfer_wgpu_gl._compile.kernels.workgroup import largest_workgroup, power_of_two
+from glinfer_wgpu_gl._compile.kernels.workgroup import SharedArray, largest_workgroup, power_of_two
 from glinfer_wgpu_gl._compile.shader import Launch, Shader
 from glinfer_wgpu_gl._target import Target
 
@@ -57,6 +57,7 @@ def build(step: Step, target: Target) -> Launch:
     jobs, identity = ir.product(grid), ir.identity_of(scan.op, dtype)
     shader = Shader(step, threads)
     kind = shader.type_name(dtype)
+    running = SharedArray(shader, "running", kind, threads)
 
     def combine(a: str, b: str) -> str:
         return shader.operation(scan.op, dtype, [a, b])
@@ -67,18 +68,18 @@ def build(step: Step, target: Target) -> Launch:
             value = shader.value(T.where(place < length, step.read(scan.x, (*outer, place)), identity))
             shader.line(f"{kind} item{n} = {combine(f'item{n - 1}', value) if n else value};")
         shader.line(f"{kind} total = item{_ITEMS - 1};")
-        shader.line("running[thread] = total;")
+        running.store("thread", "total")
         for distance in (1 << n for n in range(team.bit_length() - 1)):
             shader.line("barrier();")
             with shader.block(f"if (member >= {distance})"):
-                shader.line(f"total = {combine(f'running[thread - {distance}]', 'total')};")
+                shader.line(f"total = {combine(running.load(f'thread - {distance}'), 'total')};")
             shader.line("barrier();")
-            shader.line("running[thread] = total;")
+            running.store("thread", "total")
         shader.line("barrier();")
         shader.line(f"{kind} before = carry;")
         with shader.block("if (member > 0)"):
-            shader.line(f"before = {combine('carry', 'running[thread - 1]')};")
-        shader.line(f"carry = {combine('carry', f'running[thread | {team - 1}]')};")
+            shader.line(f"before = {combine('carry', running.load('thread - 1'))};")
+        shader.line(f"carry = {combine('carry', running.load(f'thread | {team - 1}'))};")
         shader.line("barrier();")
         with shader.block(f"if (any_job < {shader.size(jobs)})"):
             for n, place in enumerate(places):
@@ -86,7 +87,6 @@ def build(step: Step, target: Target) -> Launch:
                     shader.line(f"item{n} = {combine('before', f'item{n}')};")
                     shader.store((*outer, place), ir.placeholder(f"item{n}", dtype))
 
-    shader.shared("running", kind, threads)
     with shader.main(ir.ceil_div(jobs, threads // team)):
         shader.line(f"int any_job = group * {threads // team} + (thread >> {team.bit_length() - 1}u);")
         *outer, tile = ir.unflatten(shader.index("job", f"min(any_job, {shader.size(jobs - 1)})", jobs), grid)

@@ -38,6 +38,23 @@ def is_contiguous(element: Expr, axis: Expr) -> bool:
     return any(ir.same_size(factor, 1) and axis.args[0] in set(ir.walk(term)) for term, factor in terms)
 
 
+class SharedArray:
+    """An array of scalars in workgroup memory.
+
+    A bool is held as a uint, since an array of bools gives wrong results through wgpu on NVIDIA's driver.
+    """
+
+    def __init__(self, shader: Shader, name: str, kind: str, count: int) -> None:
+        self._shader, self._name, self._is_bool = shader, name, kind == "bool"
+        shader.shared(name, "uint" if self._is_bool else kind, count)
+
+    def load(self, index: str) -> str:
+        return f"({self._name}[{index}] != 0u)" if self._is_bool else f"{self._name}[{index}]"
+
+    def store(self, index: str, value: str) -> None:
+        self._shader.line(f"{self._name}[{index}] = {f'uint({value})' if self._is_bool else value};")
+
+
 def combine_across(
     shader: Shader,
     names: Sequence[str],
@@ -51,30 +68,32 @@ def combine_across(
 
     A team is `team` threads, `stride` apart. Each round merges eight, which takes fewer barriers than halving.
     """
-    array = f"exchange_{kind}"
-    shader.shared(array, kind, threads * len(names))
+    array = SharedArray(shader, f"exchange_{kind}", kind, threads * len(names))
+
+    def publish() -> None:
+        for n, name in enumerate(names):
+            array.store(f"{n * threads} + thread", name)
+        shader.line("barrier();")
+
     if not (isinstance(team, int) and isinstance(stride, int)):
         with shader.block(f"for (int span = 1; span < {shader.size(team)}; span *= {_RADIX})"):
-            shader.line("\n".join(f"{array}[{n * threads} + thread] = {name};" for n, name in enumerate(names)))
-            shader.line("barrier();")
+            publish()
             shader.line(f"int radix = min({shader.size(team)} / span, {_RADIX});")
             shader.line(f"int apart = {shader.size(stride)} * span;\nint leader = thread & ~(apart * (radix - 1));")
-            shader.line("\n".join(f"{name} = {array}[{n * threads} + leader];" for n, name in enumerate(names)))
+            shader.line("\n".join(f"{name} = {array.load(f'{n * threads} + leader')};" for n, name in enumerate(names)))
             with shader.block("for (int other = 1; other < radix; other++)"):
                 for n, name in enumerate(names):
-                    shader.line(f"{name} = {combine(name, f'{array}[{n * threads} + other * apart + leader]')};")
+                    shader.line(f"{name} = {combine(name, array.load(f'{n * threads} + other * apart + leader'))};")
             shader.line("barrier();")
         return
     while team > 1:
         radix = min(team, _RADIX)
         with shader.block(""):
-            for n, name in enumerate(names):
-                shader.line(f"{array}[{n * threads} + thread] = {name};")
-            shader.line("barrier();")
+            publish()
             shader.line(f"int leader = thread & {~(stride * (radix - 1))};")
             for n, name in enumerate(names):
-                shader.line(f"{name} = {array}[{n * threads} + leader];")
+                shader.line(f"{name} = {array.load(f'{n * threads} + leader')};")
                 for member in range(1, radix):
-                    shader.line(f"{name} = {combine(name, f'{array}[{n * threads + member * stride} + leader]')};")
+                    shader.line(f"{name} = {combine(name, array.load(f'{n * threads + member * stride} + leader'))};")
             shader.line("barrier();")
         team, stride = team // radix, stride * radix
