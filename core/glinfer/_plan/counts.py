@@ -23,7 +23,6 @@ _Span = tuple[Size, Size]
 
 
 class _Count(NamedTuple):
-    symbol: Sym
     value: Tensor
     bound: Size
 
@@ -34,18 +33,19 @@ class Counts:
     def __init__(self, guards: Guards) -> None:
         self._guards = guards
         self._counts: list[_Count] = []
-        self._numbers: dict[Hashable, int] = {}
+        self._symbols: dict[Hashable, Sym] = {}
 
     def __bool__(self) -> bool:
         return bool(self._counts)
 
     def symbol(self, value: Tensor, bound: Size, key: Hashable) -> Sym:
         """The size that an int32 scalar holds, which is at most `bound`. Counts with one key are one symbol."""
-        if (number := self._numbers.setdefault(key, len(self._counts))) == len(self._counts):
+        if key not in self._symbols:
             room = self.room(bound)
             clipped = T.map([], lambda: T.clip(ir.as_index(value[()]), 0, room))  # which gives indices their ranges
-            self._counts.append(_Count(self._guards._count(number, bound), clipped, room))
-        return self._counts[number].symbol
+            self._symbols[key] = self._guards._count(len(self._counts), bound)
+            self._counts.append(_Count(clipped, room))
+        return self._symbols[key]
 
     def value(self, size: Size) -> Expr:
         """A size as an index that loads the counts."""
@@ -60,10 +60,10 @@ class Counts:
 
         A guard is only ever on a count's bound, so that growing sizes cost one new plan, and not one for each node.
         """
-        if ir.upper_bound(work) <= _MOST_WORK or ir.hint(work) > _MOST_WORK:
-            return ir.upper_bound(work) <= _MOST_WORK
+        if ir.upper_bound(work) <= _MOST_WORK:
+            return True
         bounds = (count.bound for count in self._counts if ir.lower_bound(_MOST_WIDTH * count.bound - work) >= 0)
-        return any(bound <= _LARGEST_BOUND for bound in bounds)
+        return ir.hint(work) <= _MOST_WORK and any(bound <= _LARGEST_BOUND for bound in bounds)
 
     def _evaluated(self, formula: Formula) -> Expr:
         if isinstance(formula, int):

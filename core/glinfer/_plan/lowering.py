@@ -210,7 +210,7 @@ class Lowering:
             except NeedsHostError:
                 if any(map(self.padding.involves_count, operands)):
                     raise CountNeededError from None  # the device may yet take it at its true size
-                if not self._can_fold(node, inputs):
+                if not self._can_fold(node, operands):
                     raise
                 results = self.fold_on_host(node, [_nested(known_array, value) for value in inputs])
                 outputs = {name: _nested(constant, x) for name, x in zip(node.outputs, results, strict=False) if name}
@@ -290,9 +290,9 @@ class Lowering:
     def _refusal(self, tensor: Tensor) -> str | None:
         return None if isinstance(tensor.source, Constant) else self.device.refusal(tensor)
 
-    def _can_fold(self, node: Node, inputs: list[Any]) -> bool:
+    def _can_fold(self, node: Node, operands: list[Tensor]) -> bool:
         is_random = any(x.random for x in self.registry.operators.get((node.domain, node.op_type), ()))
-        return not (node.subgraphs or is_random or any(x.depends > self.foldable for x in tensors_in(inputs)))
+        return not (node.subgraphs or is_random or any(x.depends > self.foldable for x in operands))
 
 
 def _check_sizes(outputs: list[Tensor], inputs: list[Tensor]) -> None:

@@ -14,7 +14,8 @@ from glinfer import dtypes, ir
 from glinfer import tensor as T
 from glinfer._plan.counts import Counts, quotient
 from glinfer.errors import UnsupportedError
-from glinfer.ir import Depends, Expr, Guards, Map, Reduce, Shape, Size, Sym, Tensor
+from glinfer.ir import Depends, Expr, Guards, Map, Reduce, Shape, Size, Tensor
+from glinfer.ir.graph import parameters
 from glinfer.ir.sizes import CountNeededError, is_counted
 from glinfer.tensor.views import RangeCheck
 
@@ -201,7 +202,6 @@ def _sizes_of(node: Expr) -> Sequence[Size]:
 
 
 def _holds_count(tensor: Tensor) -> bool:
-    values = [*tensor.shape, *(getattr(tensor.source, one.name) for one in fields(tensor.source))]
-    values += [item for value in values if isinstance(value, tuple) for item in value]
+    values = parameters(tensor.shape, tensor.source)
     nodes = ir.walk(*(value for value in values if isinstance(value, Expr) and value.symbolic))
-    return any(isinstance(n, Sym) and is_counted(n) for n in (*values, *(n for x in nodes for n in _sizes_of(x))))
+    return any(is_counted(n) for n in (*values, *(n for x in nodes for n in _sizes_of(x))))

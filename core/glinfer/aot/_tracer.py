@@ -79,7 +79,8 @@ class _Tracer(Runner):
         self.starts: dict[LoadedStage, int] = {}
 
     def _counters(self, draws: Draws) -> Placeholder:
-        return Placeholder(self._recording, counters().dtype, counters().shape, [None])
+        like = counters()
+        return Placeholder(self._recording, like.dtype, like.shape, [None])
 
     def _stage_at(self, position: int, values: dict[str, Any]) -> tuple[LoadedStage, tuple[int, ...]]:
         tensors = (pair for name, value in values.items() for pair in tensors_by_path(value, (name,)))

@@ -200,11 +200,16 @@ def _position(index: Any, extent: Size) -> Expr:
     return ex.as_index(index + extent if type(index) is int and index < 0 else index)
 
 
+def parameters(shape: Shape, source: Primitive) -> list[Any]:
+    """The sizes of a tensor and the fields of its primitive, with the items of those that are tuples."""
+    values = [*shape, *(getattr(source, field.name) for field in fields(source))]
+    return values + [item for value in values if isinstance(value, tuple) for item in value]
+
+
 def _depends(shape: Shape, source: Primitive) -> Depends:
     if type(source) is Map and not source.body.symbolic and Sym not in map(type, shape):  # nearly every tensor
         return max([x.depends for x in source.operands], default=Depends.NOTHING)
-    values = [*shape, *(getattr(source, field.name) for field in fields(source))]
-    values += [item for value in values if isinstance(value, tuple) for item in value]
+    values = parameters(shape, source)
     symbolic = any(isinstance(value, Sym) or (isinstance(value, Expr) and value.symbolic) for value in values)
     return max([Depends.SIZES if symbolic else Depends.NOTHING, *(x.depends for x in source.operands)])
 
